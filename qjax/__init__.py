@@ -1,0 +1,1 @@
+"""Differentiable quantization for JAX."""
