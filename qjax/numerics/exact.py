@@ -1,0 +1,68 @@
+"""Float32 steps that give the same bits eagerly, under `jit` and on every backend."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+# XLA's CPU backend flushes anything smaller to zero, so no scale may be smaller.
+TINY = float(np.finfo(np.float32).tiny)
+HUGE = float(np.finfo(np.float32).max)
+EXPONENT_MASK = 0x7F800000
+MANTISSA_BITS = 23
+
+
+def to_bits(x: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(x, jnp.int32)
+
+
+def from_bits(bits: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(bits, jnp.float32)
+
+
+def floor_power_of_two(x: jax.Array) -> jax.Array:
+    """The largest power of two that is at most |x|."""
+    return from_bits(to_bits(x) & EXPONENT_MASK)
+
+
+def ceil_power_of_two(x: jax.Array) -> jax.Array:
+    """The smallest power of two that is at least x, for x > 0."""
+    return from_bits((to_bits(x) + (2**MANTISSA_BITS - 1)) & EXPONENT_MASK)
+
+
+def round_away(x: jax.Array) -> jax.Array:
+    """Round to nearest, ties away from zero."""
+    return lax.round(x, lax.RoundingMethod.AWAY_FROM_ZERO)
+
+
+@jax.jit
+def divide(x: ArrayLike, y: ArrayLike) -> jax.Array:
+    """The float32 quotient `x / y` as IEEE 754 defines it.
+
+    A bare `/` is not that: XLA multiplies by the reciprocal of a constant or broadcast divisor,
+    merges chained divisions, and divides approximately on a GPU. Each moves values across ties.
+    """
+    x, y = jnp.asarray(x, jnp.float32), jnp.asarray(y, jnp.float32)
+    return lax.platform_dependent(x, y, cpu=_opaque_divide, default=_refined_divide)
+
+
+def _opaque_divide(x: jax.Array, y: jax.Array) -> jax.Array:
+    # The selects change no result. They hide both operands from XLA's rewrite patterns.
+    return jnp.where(jnp.isnan(y), y, x) / jnp.where(jnp.isnan(x), x, y)
+
+
+def _refined_divide(x: jax.Array, y: jax.Array) -> jax.Array:
+    """One Newton step on an estimate, with Dekker's exact product for the remainder."""
+    inverse = 1 / y
+    estimate = x * inverse
+    (q_high, q_low), (y_high, y_low) = _split(estimate), _split(y)
+    remainder = x - q_high * y_high - q_high * y_low - q_low * y_high - q_low * y_low
+    refined = estimate + remainder * inverse
+    return jnp.where(jnp.isnan(refined), estimate, refined)
+
+
+def _split(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Two parts of 12 significant bits each, so that float32 holds any product of parts."""
+    high = from_bits(to_bits(x) & -(2**12))
+    return high, x - high
