@@ -1,6 +1,34 @@
-"""Differentiable quantization for JAX."""
+"""Differentiable quantization for JAX: what you train is what you ship, bit for bit."""
 
-from qjax import fixed_point, fp8, lut
+from qjax import fixed_point, fp8, lut, nnx
+from qjax.errors import FileFormatError, NotCalibratedError, RecipeError, UnsupportedOpError
+from qjax.files import export, load
+from qjax.integer.model import IntegerModel
+from qjax.nnx.calibration import calibrate
+from qjax.nnx.conversion import convert
+from qjax.nnx.wrapped import wrap
 from qjax.numerics import QArray, Spec, dequantize, fake_quant, quantize
+from qjax.recipe import Recipe
 
-__all__ = ["QArray", "Spec", "dequantize", "fake_quant", "fixed_point", "fp8", "lut", "quantize"]
+__all__ = [
+    "FileFormatError",
+    "IntegerModel",
+    "NotCalibratedError",
+    "QArray",
+    "Recipe",
+    "RecipeError",
+    "Spec",
+    "UnsupportedOpError",
+    "calibrate",
+    "convert",
+    "dequantize",
+    "export",
+    "fake_quant",
+    "fixed_point",
+    "fp8",
+    "load",
+    "lut",
+    "nnx",
+    "quantize",
+    "wrap",
+]

@@ -1,0 +1,120 @@
+"""Tensors, buffers and operators, collected and packed into a .tflite flatbuffer."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import flatbuffers
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+from numpy.typing import ArrayLike
+
+_TYPES = {"int8": schema.TensorType.INT8, "int32": schema.TensorType.INT32}
+_ALIGNMENT = 16
+_MAX_BYTES = 2**31 - 2**24  # A flatbuffer's offsets are signed 32-bit numbers.
+
+
+@dataclasses.dataclass(frozen=True)
+class Scales:
+    scale: ArrayLike
+    zero_point: ArrayLike = 0
+    axis: int = 0
+
+
+class _AlignedBuffer(schema.BufferT):
+    def Pack(self, builder: flatbuffers.Builder) -> int:
+        # Kernels read constants in place, so they must be aligned for vector loads.
+        builder.Prep(_ALIGNMENT, len(self.data))
+        return super().Pack(builder)
+
+
+class Writer:
+    def __init__(self) -> None:
+        self._tensors: list[schema.TensorT] = []
+        self._operators: list[schema.OperatorT] = []
+        self._buffers = [schema.BufferT()]
+        self._codes: dict[tuple[str, int], int] = {}
+
+    def tensor(
+        self,
+        name: str,
+        shape: Sequence[int],
+        scales: Scales | None,
+        dtype: str = "int8",
+        signature: Sequence[int] | None = None,
+    ) -> int:
+        """Adds a tensor. `signature` is its shape with -1 for the sizes that follow the batch."""
+        tensor = schema.TensorT()
+        tensor.name, tensor.shape, tensor.type = name, list(shape), _TYPES[dtype]
+        tensor.hasRank = True
+        tensor.shapeSignature = list(signature) if signature and -1 in signature else None
+        if scales is not None:
+            tensor.quantization = fields = schema.QuantizationParametersT()
+            fields.scale = np.asarray(scales.scale, np.float32).ravel()
+            fields.zeroPoint = np.full(fields.scale.shape, scales.zero_point, np.int64)
+            fields.quantizedDimension = scales.axis
+        self._tensors.append(tensor)
+        return len(self._tensors) - 1
+
+    def constant(self, name: str, array: ArrayLike, scales: Scales | None = None) -> int:
+        """Adds an int8 array as it is, and any other as int32."""
+        array = np.asarray(array)
+        array = array if array.dtype == np.int8 else array.astype("<i4")
+        index = self.tensor(name, array.shape, scales, array.dtype.name)
+        self._tensors[index].buffer = len(self._buffers)
+        self._buffers.append(_AlignedBuffer(data=array.ravel().view(np.uint8)))
+        return index
+
+    def operator(
+        self,
+        code: str,
+        version: int,
+        inputs: Sequence[int],
+        output: int,
+        options: str | None = None,
+        **fields: Any,
+    ) -> int:
+        """Adds the built-in operator `code`, with the options table of the given name."""
+        operator = schema.OperatorT()
+        operator.opcodeIndex = self._codes.setdefault((code, version), len(self._codes))
+        operator.inputs, operator.outputs = list(inputs), [output]
+        if options is not None:
+            operator.builtinOptionsType = getattr(schema.BuiltinOptions, f"{options}Options")
+            operator.builtinOptions = getattr(schema, f"{options}OptionsT")(**fields)
+        self._operators.append(operator)
+        return output
+
+    def pack(self, inputs: Mapping[str, int], outputs: Mapping[str, int]) -> bytearray:
+        size = sum(len(buffer.data) for buffer in self._buffers[1:])
+        if size > _MAX_BYTES:
+            raise ValueError(f"The constants take {size} bytes, but a .tflite file holds 2 GiB.")
+        graph = schema.SubGraphT(
+            tensors=self._tensors,
+            inputs=list(inputs.values()),
+            outputs=list(outputs.values()),
+            operators=self._operators,
+            name="main",
+        )
+        signature = schema.SignatureDefT(
+            inputs=[schema.TensorMapT(name, index) for name, index in inputs.items()],
+            outputs=[schema.TensorMapT(name, index) for name, index in outputs.items()],
+            signatureKey="serving_default",
+        )
+        model = schema.ModelT(
+            version=3,
+            operatorCodes=[_operator_code(*code) for code in self._codes],
+            subgraphs=[graph],
+            description="qjax",
+            buffers=self._buffers,
+            signatureDefs=[signature],
+        )
+        builder = flatbuffers.Builder(size + 2**20)
+        builder.Finish(model.Pack(builder), b"TFL3")
+        return builder.Output()
+
+
+def _operator_code(name: str, version: int) -> schema.OperatorCodeT:
+    code = getattr(schema.BuiltinOperator, name)
+    return schema.OperatorCodeT(
+        builtinCode=code, deprecatedBuiltinCode=min(code, 127), version=version
+    )

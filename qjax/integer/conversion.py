@@ -1,0 +1,136 @@
+"""From a lifted model and its state to the graph and the numbers that ship."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+
+import jax
+import numpy as np
+
+from qjax.integer import ops, simulation
+from qjax.integer.graph import Graph, Node, Quantization, Shape, tensor_shapes
+from qjax.integer.grid import HIGHEST, LOWEST
+from qjax.integer.lifting import Lifted, layout
+from qjax.numerics.exact import TINY
+
+
+def convert(
+    example: Lifted,
+    lift: Callable[[Sequence[Shape]], Lifted],
+    state: Sequence[jax.Array],
+    ranges: simulation.Ranges,
+) -> tuple[Graph, Quantization]:
+    """`lift` lifts the model for inputs of other shapes than the example's."""
+    lifted, graph = _lift_for_any_batch(example, lift)
+
+    @jax.jit
+    def derive(state: Sequence[jax.Array], ranges: simulation.Ranges) -> tuple[Quantization, dict]:
+        params = simulation.evaluate_params(lifted, state)
+        finite = jax.tree.map(lambda x: jax.numpy.isfinite(x).all(), params)
+        return simulation.derive(lifted, params, ranges), finite
+
+    numbers, finite = jax.device_get(derive(state, ranges))
+    constants = {}
+    for node in graph.nodes:
+        if isinstance(node.op, ops.Weighted) and not all(finite[node.name].values()):
+            raise ValueError(f"The weights, bias or batch norm of {node.name!r} hold NaN or infinity.")
+        site = numbers.site(node)
+        constants[node.name] = site.constants | node.op.describe(site)
+        if not np.all(constants[node.name].get("weight_scale", 1) >= TINY):
+            raise ValueError(f"The input and output ranges of {node.name!r} are too far apart.")
+
+    graph = _simplify(graph, Quantization(numbers.grids, constants))
+    grids = {part.name: numbers.grids[part.name] for part in (*graph.inputs, *graph.nodes)}
+    constants = {node.name: constants[node.name] for node in graph.nodes if constants[node.name]}
+    return graph, jax.device_put(Quantization(grids, constants))
+
+
+def _lift_for_any_batch(
+    lifted: Lifted, lift: Callable[[Sequence[Shape]], Lifted]
+) -> tuple[Lifted, Graph]:
+    """Two batch sizes show which sizes follow the batch. Neither is 1, where axes can vanish."""
+    example = lifted.graph.input_shapes()
+    batch_sizes = {shape[0] if shape else 0 for shape in example}
+    if len(batch_sizes) > 1 or 0 in batch_sizes:
+        return lifted, lifted.graph
+    (batch_size,) = batch_sizes
+    sizes = max(batch_size, 2), max(batch_size, 2) + 1
+    try:
+        first, second = (
+            lifted if size == batch_size else lift([(size, *shape[1:]) for shape in example])
+            for size in sizes
+        )
+    except Exception:  # The user's code can refuse another batch size in any way.
+        return lifted, lifted.graph
+
+    nodes = [_for_any_batch(*pair) for pair in zip(first.graph.nodes, second.graph.nodes, strict=False)]
+    outputs = [
+        dataclasses.replace(port, shape=own.shape)
+        for port, own in zip(first.graph.outputs, lifted.graph.outputs, strict=True)
+        if len(port.shape) == len(own.shape)
+    ]
+    if (
+        len(first.graph.nodes) != len(second.graph.nodes)
+        or None in nodes
+        or len(outputs) < len(first.graph.outputs)
+        or set(first.graph.range_names) != set(lifted.graph.range_names)
+        or _param_shapes(first) != _param_shapes(second)
+    ):
+        return lifted, lifted.graph
+    return first, Graph(lifted.graph.inputs, tuple(filter(None, nodes)), tuple(outputs), True)
+
+
+def _for_any_batch(first: Node, second: Node) -> Node | None:
+    if isinstance(first.op, ops.Reshape) and isinstance(second.op, ops.Reshape):
+        if len(first.op.shape) != len(second.op.shape):
+            return None
+        pairs = zip(first.op.shape, second.op.shape, strict=True)
+        shape = tuple(a if a == b else -1 for a, b in pairs)
+        if shape.count(-1) <= 1:
+            first, second = (dataclasses.replace(n, op=ops.Reshape(shape)) for n in (first, second))
+    return first if first == second else None
+
+
+def _param_shapes(lifted: Lifted) -> list[Shape]:
+    state = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in lifted.program.state]
+    params = jax.eval_shape(lambda state: simulation.evaluate_params(lifted, state), state)
+    return [x.shape for x in jax.tree.leaves(params)]
+
+
+def _simplify(graph: Graph, numbers: Quantization) -> Graph:
+    """Merges runs of reshapes and of transposes, and drops the nodes that change nothing."""
+    batch_sizes = (2, 3) if graph.any_batch else (None,)
+    shapes = [tensor_shapes(graph, numbers, size) for size in batch_sizes]
+    nodes: dict[str, Node] = {}
+    same_as: dict[str, str] = {}
+    for node in graph.nodes:
+        op, inputs = node.op, tuple(same_as.get(name, name) for name in node.inputs)
+        before = nodes.get(inputs[0])
+        if before and isinstance(op, ops.Reshape) and isinstance(before.op, ops.Reshape):
+            inputs = before.inputs
+        if before and isinstance(op, ops.Transpose) and isinstance(before.op, ops.Transpose):
+            order = tuple(before.op.permutation[axis] for axis in op.permutation)
+            op, inputs = ops.Transpose(order), before.inputs
+        node = Node(node.name, op, inputs)
+        if _changes_nothing(node, numbers.site(node), shapes):
+            same_as[node.name] = inputs[0]
+        else:
+            nodes[node.name] = node
+
+    outputs = tuple(dataclasses.replace(p, name=same_as.get(p.name, p.name)) for p in graph.outputs)
+    needed = {port.name for port in outputs}
+    for node in reversed(nodes.values()):
+        needed.update(node.inputs if node.name in needed else ())
+    kept = tuple(node for node in nodes.values() if node.name in needed)
+    return dataclasses.replace(graph, nodes=kept, outputs=outputs)
+
+
+def _changes_nothing(node: Node, site: ops.Site, shapes: Sequence[Mapping[str, Shape]]) -> bool:
+    if isinstance(node.op, ops.Reshape):
+        return all(of[node.name] == of[node.inputs[0]] for of in shapes)
+    if isinstance(node.op, ops.Transpose):
+        return not layout.transpose(node.op.permutation)
+    return (
+        isinstance(node.op, ops.Table)
+        and site.inputs[0] == site.output
+        and np.array_equal(site.constants["entries"], np.arange(LOWEST, HIGHEST + 1))
+    )

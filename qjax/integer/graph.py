@@ -1,0 +1,84 @@
+"""The graph of ops that training, conversion and every file format share."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+
+from qjax.integer.grid import Grid
+from qjax.integer.ops import Constants, Op, Site
+
+Shape = tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Node:
+    """An op on named tensors. Its output tensor has its name."""
+
+    name: str
+    op: Op
+    inputs: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Port:
+    """An input or output: its tensor, and its shape and dtype in the float model's example."""
+
+    name: str
+    shape: Shape
+    dtype: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Graph:
+    inputs: tuple[Port, ...]
+    nodes: tuple[Node, ...]  # Each after those that feed it.
+    outputs: tuple[Port, ...]
+    any_batch: bool = False  # Whether the inputs' first axis may have any length.
+
+    @property
+    def range_names(self) -> list[str]:
+        """The tensors whose range is observed."""
+        observed = [node.name for node in self.nodes if node.op.has_range]
+        return [port.name for port in self.inputs] + observed
+
+    def input_shapes(self, batch_size: int | None = None) -> list[Shape]:
+        if batch_size is None:
+            return [port.shape for port in self.inputs]
+        return [(batch_size, *port.shape[1:]) for port in self.inputs]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Quantization:
+    """The numbers of a graph: a grid for each tensor, and the constants of each node."""
+
+    grids: Mapping[str, Grid]
+    constants: Mapping[str, Constants]
+
+    def site(self, node: Node) -> Site:
+        inputs = tuple(self.grids[name] for name in node.inputs)
+        return Site(inputs, self.grids[node.name], self.constants.get(node.name, {}))
+
+
+def run(graph: Graph, numbers: Quantization, inputs: Sequence[jax.Array]) -> dict[str, jax.Array]:
+    """The codes of every tensor."""
+    codes = {port.name: x for port, x in zip(graph.inputs, inputs, strict=True)}
+    for node in graph.nodes:
+        codes[node.name] = _integer(node.op, numbers.site(node), *(codes[n] for n in node.inputs))
+    return codes
+
+
+def tensor_shapes(
+    graph: Graph, numbers: Quantization, batch_size: int | None = None
+) -> dict[str, Shape]:
+    inputs = [jax.ShapeDtypeStruct(shape, jnp.int8) for shape in graph.input_shapes(batch_size)]
+    tensors = jax.eval_shape(functools.partial(run, graph), numbers, inputs)
+    return {name: tensor.shape for name, tensor in tensors.items()}
+
+
+@functools.partial(jax.jit, static_argnums=0)  # Equal layers are traced once.
+def _integer(op: Op, site: Site, *codes: jax.Array) -> jax.Array:
+    return op.integer(site, *codes)

@@ -1,0 +1,54 @@
+"""The int8 grid of an activation, and values that sit on one during training."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from qjax.numerics import QArray, Spec, dequantize, quantize
+
+ACTIVATIONS = Spec("int8", symmetric=False)
+LOWEST, HIGHEST = -128, 127
+
+
+class Grid(NamedTuple):
+    """Code `q` stands for `(q - zero_point) * scale`."""
+
+    scale: jax.Array
+    zero_point: jax.Array
+
+    def quantize(self, x: jax.typing.ArrayLike) -> jax.Array:
+        return quantize(x, ACTIVATIONS, scale=self.scale, zero_point=self.zero_point).codes
+
+    def dequantize(self, codes: jax.typing.ArrayLike) -> jax.Array:
+        return dequantize(QArray(jnp.asarray(codes), self.scale, self.zero_point, ACTIVATIONS))
+
+    def centre(self, codes: jax.Array) -> jax.Array:
+        return codes.astype(jnp.int32) - self.zero_point
+
+
+class Signal(NamedTuple):
+    """An activation in training. Dropout moves one off its grid, and then it has no codes."""
+
+    real: jax.Array
+    codes: jax.Array | None = None
+
+
+def straight_through(y: jax.Array, codes: jax.Array, grid: Grid) -> Signal:
+    """The value of `codes`, with the gradient of `y` wherever `y` did not saturate."""
+    low, high = ((edge - grid.zero_point) * grid.scale for edge in (LOWEST - 0.5, HIGHEST + 0.5))
+    inside = jnp.where((y >= low) & (y <= high), y, 0)
+    return Signal(replace_value(inside, grid.dequantize(codes)), codes)
+
+
+@jax.custom_jvp
+def replace_value(tangent_from: jax.Array, value: jax.Array) -> jax.Array:
+    """`value`, with the derivatives of `tangent_from`, whose own value XLA need not compute."""
+    return value
+
+
+@replace_value.defjvp
+def _replace_value_jvp(
+    primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    return replace_value(*primals), tangents[0]

@@ -1,0 +1,113 @@
+"""Lifting a traced, eval-mode model to the graph of integer ops."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+
+import jax.numpy as jnp
+
+from qjax.errors import UnsupportedOpError
+from qjax.integer import ops, scales
+from qjax.integer.graph import Graph, Node, Port
+from qjax.integer.lifting import arithmetic, moves, pools, products
+from qjax.integer.lifting.builder import Builder, Layer, MakeParams, unsupported
+from qjax.tracing.pointwise import is_pointwise
+from qjax.tracing.program import Equation, Program, Value, ancestry
+
+_RULES: dict[str, Callable[[Builder, Equation], None]] = {
+    "conv_general_dilated": products.conv,
+    "dot_general": products.dot,
+    **dict.fromkeys(("reduce_window_max", "reduce_window_sum"), pools.pool),
+    **dict.fromkeys(("reduce_max", "reduce_sum"), pools.reduce),
+    **dict.fromkeys(("add", "sub", "mul", "div"), arithmetic.binary),
+    **dict.fromkeys(("reshape", "squeeze"), moves.reshape),
+    **dict.fromkeys(("split", "unstack"), moves.split),
+    **dict.fromkeys(("concatenate", "stack"), moves.concatenate),
+    **dict.fromkeys(("broadcast_in_dim", "tile"), moves.repeat),
+    "transpose": moves.transpose,
+    "rev": moves.reverse,
+    "slice": moves.static_slice,
+    "dynamic_slice": moves.dynamic_slice,
+    "pad": moves.pad,
+}
+_MODE_HINT = "If an argument selects the mode, give its eval value to wrap, such as train=False"
+
+
+@dataclasses.dataclass(eq=False)
+class Lifted:
+    program: Program
+    graph: Graph
+    layers: list[Layer]
+    params: Mapping[str, MakeParams]
+
+
+def lift(
+    program: Program,
+    outputs: Sequence[Value],
+    leaf_paths: Sequence[str],
+    top_code: Callable[[str], int],
+) -> Lifted:
+    """The graph that computes `outputs`.
+
+    Args:
+      leaf_paths: the path of each state leaf, from which layers take their names.
+      top_code: the largest weight code of the layer with a given name.
+    """
+    if not outputs or not all(value.is_activation for value in outputs):
+        raise UnsupportedOpError("The model must return arrays that all depend on its inputs.")
+    builder = Builder(program, outputs, leaf_paths, top_code)
+    for equation in builder.equations:
+        if equation not in builder.absorbed:
+            _lift_equation(builder, equation)
+
+    def ports(values: Sequence[Value]) -> tuple[Port, ...]:
+        return tuple(Port(builder.tensor(v), v.shape, jnp.dtype(v.dtype).name) for v in values)
+
+    def graph() -> Graph:
+        returned = ports(outputs)
+        nodes = tuple(node for layer in builder.layers for node in layer.nodes)
+        return Graph(ports(program.inputs), nodes, returned)
+
+    _separate_grids(builder, scales.find_conflicts(graph()))
+    return Lifted(program, graph(), builder.layers, builder.params)
+
+
+def _lift_equation(builder: Builder, equation: Equation) -> None:
+    if any(value.is_random for value in equation.inputs):
+        raise unsupported(equation, f"it is random in eval mode. {_MODE_HINT}")
+    if equation.name == "rsqrt" and _is_statistic(equation.inputs[0]):
+        reason = "int8 is too coarse to normalize by the input's own statistics"
+        raise unsupported(equation, f"{reason}. {_MODE_HINT}")
+    if not all(all(value.shape) for value in equation.outputs if builder.readers[value]):
+        if all(r and r.name == "concatenate" for v in equation.outputs for r in builder.readers[v]):
+            return
+        raise unsupported(equation, "its result is empty")
+    roots = {builder.roots.get(value, value) for value in equation.activations}
+    if len(roots) == 1 and is_pointwise(equation):
+        builder.roots[equation.outputs[0]] = roots.pop()
+    elif equation.name in _RULES:
+        _RULES[equation.name](builder, equation)
+    else:
+        raise unsupported(equation)
+
+
+def _is_statistic(value: Value) -> bool:
+    def is_layer_output(value: Value) -> bool:
+        names = ("conv_general_dilated", "dot_general")
+        return not value.is_activation or not value.producer or value.producer.name in names
+
+    return any(equation.name == "reduce_sum" for equation in ancestry([value], is_layer_output))
+
+
+def _separate_grids(builder: Builder, conflicts: Mapping[str, tuple[Node, list[int]]]) -> None:
+    """Puts a change of grid before each input that needs one."""
+    for layer in builder.layers:
+        nodes = []
+        for original in layer.nodes:
+            node, positions = conflicts.get(original.name, (original, []))
+            inputs = list(node.inputs)
+            for position in positions:
+                name = builder.name_after("rescale", inputs[position])
+                nodes.append(Node(name, ops.Table(), (inputs[position],)))
+                inputs[position] = name
+            nodes.append(dataclasses.replace(node, inputs=tuple(inputs)))
+        layer.nodes = nodes

@@ -1,0 +1,106 @@
+"""Rules for the equations that only rearrange an activation."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from qjax.integer import ops
+from qjax.integer.graph import Shape
+from qjax.integer.lifting import layout
+from qjax.integer.lifting.builder import Builder, unsupported
+from qjax.numerics.exact import HUGE
+from qjax.tracing.constants import fixed_value
+from qjax.tracing.program import Equation, Value
+
+
+def reshape(builder: Builder, equation: Equation) -> None:
+    shape = equation.inputs[0].shape
+    order = (equation.name == "reshape" and equation.params["dimensions"]) or range(len(shape))
+    permuted = tuple(shape[axis] for axis in order)
+    sequence = layout.transpose(order) + layout.reshape(permuted, equation.outputs[0].shape)
+    _move(builder, equation, sequence)
+
+
+def transpose(builder: Builder, equation: Equation) -> None:
+    _move(builder, equation, layout.transpose(equation.params["permutation"]))
+
+
+def reverse(builder: Builder, equation: Equation) -> None:
+    axes, rank = equation.params["dimensions"], len(equation.inputs[0].shape)
+    slices = tuple((None, None, -1 if axis in axes else 1) for axis in range(rank))
+    _move(builder, equation, [ops.Slice(slices)])
+
+
+def static_slice(builder: Builder, equation: Equation) -> None:
+    shape, params = equation.inputs[0].shape, equation.params
+    steps = params["strides"] or [1] * len(shape)
+    bounds = zip(params["start_indices"], params["limit_indices"], steps, strict=True)
+    _move(builder, equation, layout.crop(shape, list(bounds)))
+
+
+def dynamic_slice(builder: Builder, equation: Equation) -> None:
+    x, *indices = equation.inputs
+    bounds = []
+    for size, length, index in zip(x.shape, equation.outputs[0].shape, indices, strict=True):
+        start = int(np.clip(_fixed(equation, index, "its position"), 0, size - length))
+        bounds.append((start, start + length, 1))
+    _move(builder, equation, layout.crop(x.shape, bounds))
+
+
+def split(builder: Builder, equation: Equation) -> None:
+    shape, axis = equation.inputs[0].shape, equation.params["axis"]
+    sizes = equation.params.get("sizes", [1] * shape[axis])
+    edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    for output, (start, stop) in zip(equation.outputs, edges, strict=True):
+        if builder.readers[output]:
+            bounds = [(start, stop, 1) if i == axis else (0, n, 1) for i, n in enumerate(shape)]
+            piece = tuple(stop - start for start, stop, _ in bounds)
+            sequence = layout.crop(shape, bounds) + layout.reshape(piece, output.shape)
+            _move(builder, equation, sequence, output)
+
+
+def pad(builder: Builder, equation: Equation) -> None:
+    x, fill = equation.inputs
+    value = float(_fixed(equation, fill, "its padding value").astype(float).clip(-HUGE, HUGE))
+    _move(builder, equation, layout.pad(x.shape, equation.params["padding_config"], value))
+
+
+def concatenate(builder: Builder, equation: Equation) -> None:
+    """Also `stack`, whose pieces lack the axis."""
+    axis = int(equation.params["dimension" if equation.name == "concatenate" else "axis"])
+    pieces = [value for value in equation.inputs if all(value.shape)]
+    if not all(value.is_activation for value in pieces):
+        raise unsupported(equation, "one of its pieces is a constant")
+    tensors = builder.begin(*pieces)
+    if equation.name == "stack":
+        shape = (*pieces[0].shape[:axis], 1, *pieces[0].shape[axis:])
+        tensors = [builder.emit(ops.Reshape(shape), tensor) for tensor in tensors]
+    joined = builder.emit(ops.Concat(axis), *tensors) if len(tensors) > 1 else tensors[0]
+    builder.end(equation.outputs[0], joined)
+
+
+def repeat(builder: Builder, equation: Equation) -> None:
+    """`broadcast_in_dim` and `tile`, as copies side by side."""
+    (x,), (y,) = equation.inputs, equation.outputs
+    axes = equation.params.get("broadcast_dimensions", range(len(x.shape)))
+    sizes = dict(zip(axes, x.shape, strict=True))
+    shape: Shape = tuple(sizes.get(axis, 1) for axis in range(len(y.shape)))
+    tensor = builder.emit_all(layout.reshape(x.shape, shape), *builder.begin(x))
+    for axis in reversed(range(len(shape))):
+        if (copies := y.shape[axis] // shape[axis]) > 1:
+            tensor = builder.emit(ops.Concat(axis), *[tensor] * copies)
+    builder.end(y, tensor)
+
+
+def _move(
+    builder: Builder, equation: Equation, sequence: Sequence[ops.Op], output: Value | None = None
+) -> None:
+    tensor = builder.emit_all(sequence, *builder.begin(equation.inputs[0]))
+    builder.end(output or equation.outputs[0], tensor)
+
+
+def _fixed(equation: Equation, value: Value, what: str) -> np.ndarray:
+    if (array := fixed_value(value)) is None:
+        raise unsupported(equation, f"{what} is not a fixed number")
+    return array

@@ -1,0 +1,128 @@
+"""A converted model: a graph of integer ops and its constants."""
+
+import dataclasses
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from qjax.integer import graph as graphs
+from qjax.integer.graph import Graph, Quantization
+from qjax.integer.grid import Grid
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class IntegerModel:
+    """What `qjax.convert` and `qjax.load` return. It is a pytree, and works under `jit`.
+
+    It takes the float model's array arguments, and returns outputs of the same structure.
+    """
+
+    numbers: Quantization
+    graph: Graph = dataclasses.field(metadata={"static": True})
+    input_tree: Any = dataclasses.field(metadata={"static": True})
+    output_tree: Any = dataclasses.field(metadata={"static": True})
+
+    def __call__(self, *inputs: Any) -> Any:
+        """Real values in, real values out."""
+        return _call(self, self._flatten(inputs))
+
+    def run(self, *codes: Any) -> Any:
+        """int8 codes in, int8 codes out, as in the exported file."""
+        leaves = self._flatten(codes)
+        if wrong := [x.dtype for x in leaves if x.dtype != np.int8]:
+            raise TypeError(
+                f"run takes int8 codes; got {wrong[0]}. Get them from quantize_inputs, or call "
+                "the model itself on real values."
+            )
+        return self.output_tree.unflatten(_run(self, leaves))
+
+    def quantize_inputs(self, *inputs: Any) -> Any:
+        """The codes that `run` and the exported file take; a tuple for several inputs."""
+        codes = self.input_tree.unflatten(_quantize(self, self._flatten(inputs)))
+        return codes[0] if len(codes) == 1 else codes
+
+    def with_batch_size(self, batch_size: int) -> "IntegerModel":
+        """The same model, as if its example had had this batch size."""
+        graph = self.graph
+        if operator.index(batch_size) < 1:
+            raise ValueError(f"batch_size must be at least 1; got {batch_size}.")
+        if not graph.any_batch and graph.input_shapes(batch_size) != graph.input_shapes():
+            raise ValueError(
+                f"The model's ops depend on the shapes of its example, {graph.input_shapes()}. "
+                f"Wrap it with an example whose batch size is {batch_size}."
+            )
+        shapes = graphs.tensor_shapes(graph, self.numbers, int(batch_size))
+        inputs, outputs = (
+            tuple(dataclasses.replace(port, shape=shapes[port.name]) for port in ports)
+            for ports in (graph.inputs, graph.outputs)
+        )
+        graph = dataclasses.replace(graph, inputs=inputs, outputs=outputs)
+        return dataclasses.replace(self, graph=graph)
+
+    @property
+    def input_grids(self) -> list[Grid]:
+        """The `scale` and `zero_point` of each input, in the order of `jax.tree.leaves`."""
+        return [self.numbers.grids[port.name] for port in self.graph.inputs]
+
+    @property
+    def output_grids(self) -> list[Grid]:
+        return [self.numbers.grids[port.name] for port in self.graph.outputs]
+
+    @property
+    def constants(self) -> dict[str, np.ndarray]:
+        """Every number of the model, under keys such as "conv1:weights" and "conv1:scale"."""
+        parts = [(name, grid._asdict()) for name, grid in self.numbers.grids.items()]
+        return {
+            f"{name}:{key}": np.asarray(array)
+            for name, arrays in (*parts, *self.numbers.constants.items())
+            for key, array in arrays.items()
+        }
+
+    def __repr__(self) -> str:
+        inputs, outputs = (
+            ", ".join(map(self._describe, ports)) for ports in (self.graph.inputs, self.graph.outputs)
+        )
+        return f"IntegerModel({inputs} -> {outputs}, {len(self.graph.nodes)} ops)"
+
+    def _describe(self, port: graphs.Port) -> str:
+        return f"int8{list(port.shape)}"
+
+    def _flatten(self, inputs: tuple[Any, ...]) -> list[Any]:
+        leaves, tree = jax.tree.flatten(inputs)
+        if tree != self.input_tree or not all(hasattr(x, "shape") for x in leaves):
+            expected = self.input_tree.unflatten(map(self._describe, self.graph.inputs))
+            raise TypeError(f"The model takes arrays arranged as {expected}; got {tree}.")
+        shapes = [x.shape for x in leaves]
+        batch_size = shapes[0][0] if self.graph.any_batch and shapes[0] else None
+        if shapes != self.graph.input_shapes(batch_size):
+            rule = "only the batch size may differ" if self.graph.any_batch else "which is fixed"
+            raise ValueError(
+                f"The model was converted for inputs of shape {self.graph.input_shapes()}, "
+                f"{rule}; got {shapes}. Wrap it with an example of the shape that you need."
+            )
+        return leaves
+
+
+@jax.jit
+def _quantize(model: IntegerModel, inputs: Sequence[jax.Array]) -> list[jax.Array]:
+    return [grid.quantize(x) for grid, x in zip(model.input_grids, inputs, strict=True)]
+
+
+@jax.jit
+def _run(model: IntegerModel, inputs: Sequence[jax.Array]) -> list[jax.Array]:
+    codes = graphs.run(model.graph, model.numbers, inputs)
+    return [codes[port.name] for port in model.graph.outputs]
+
+
+@jax.jit
+def _call(model: IntegerModel, inputs: Sequence[jax.Array]) -> Any:
+    outputs = zip(model.graph.outputs, _run(model, _quantize(model, inputs)), strict=True)
+    return model.output_tree.unflatten(
+        model.numbers.grids[port.name].dequantize(codes).astype(jnp.dtype(port.dtype))
+        for port, codes in outputs
+    )

@@ -1,0 +1,118 @@
+"""What an op of the integer graph defines."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from qjax.integer import portable
+from qjax.integer.grid import HIGHEST, LOWEST, Grid, replace_value
+
+Params = dict[str, Any]  # Float values, made from the model's state.
+Constants = dict[str, Any]  # Arrays that ship.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """An op's place in a quantized graph."""
+
+    inputs: tuple[Grid, ...]
+    output: Grid
+    constants: Constants = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Op:
+    """The fields of an op are its static attributes. They never depend on the batch size."""
+
+    # Whether it only moves codes around, so that its inputs and its output share one grid.
+    keeps_grid: ClassVar[bool] = False
+
+    @property
+    def has_range(self) -> bool:
+        """Whether its output can hold new values, so that its range must be observed."""
+        return not self.keeps_grid
+
+    def real(self, params: Params, *xs: jax.Array) -> jax.Array:
+        """The float meaning."""
+        raise NotImplementedError
+
+    def derive(self, params: Params, site: Site) -> Constants:
+        """The constants that `integer` needs."""
+        return {}
+
+    def integer(self, site: Site, *codes: jax.Array) -> jax.Array:
+        """The integer function: int8 codes to int8 codes."""
+        raise NotImplementedError
+
+    def describe(self, site: Site) -> Constants:
+        """The further constants that runtimes need, worked out on the host."""
+        return {}
+
+    def rounded(self, params: Params, site: Site) -> Params:
+        """`params` with the values that their codes stand for, and their own derivatives."""
+        return params
+
+    def simulate(
+        self, params: Params, site: Site, reals: Sequence[jax.Array], codes: Sequence[jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
+        """The differentiable output before rounding, and its codes."""
+        return self.real(params, *reals), self.integer(site, *codes)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Accumulating(Op):
+    """`clamp(round(sum * numerator / divisor) + zero_point)` of an int32 sum, ties away from 0."""
+
+    bounds: tuple[float | None, float | None] = (None, None)  # A fused ReLU, ReLU6 or other clamp.
+
+    def unclamped(self, params: Params, *xs: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+    def accumulate(self, site: Site, *codes: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+    def real(self, params: Params, *xs: jax.Array) -> jax.Array:
+        return self._clamp(self.unclamped(params, *xs))
+
+    def derive(self, params: Params, site: Site) -> Constants:
+        if self.bounds == (None, None):
+            return {"clamp": np.array([LOWEST, HIGHEST], np.int8)}
+        low, high = self.bounds
+        bounds = [-np.inf if low is None else low, np.inf if high is None else high]
+        return {"clamp": site.output.quantize(np.array(bounds, np.float32))}
+
+    def integer(self, site: Site, *codes: jax.Array) -> jax.Array:
+        return self._round(site, self._steps(site, codes))
+
+    def simulate(
+        self, params: Params, site: Site, reals: Sequence[jax.Array], codes: Sequence[jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
+        steps = self._steps(site, codes)
+        y = replace_value(
+            self.unclamped(self.rounded(params, site), *reals), steps * site.output.scale
+        )
+        return self._clamp(y), self._round(site, steps)
+
+    def _steps(self, site: Site, codes: Sequence[jax.Array]) -> jax.Array:
+        acc = self.accumulate(site, *codes)
+        numerator, divisor = (
+            lax.expand_dims(part, range(acc.ndim - part.ndim))
+            for part in (site.constants["numerator"], site.constants["divisor"])
+        )
+        return portable.to_steps(acc, numerator, divisor)
+
+    def _round(self, site: Site, steps: jax.Array) -> jax.Array:
+        low, high = site.constants["clamp"].astype(jnp.float32)
+        shifted = jnp.rint(steps) + site.output.zero_point.astype(jnp.float32)
+        return lax.clamp(low, shifted, high).astype(jnp.int8)
+
+    def _clamp(self, y: jax.Array) -> jax.Array:
+        low, high = self.bounds
+        y = y if low is None else jnp.where(y > low, y, low)
+        return y if high is None else jnp.where(y < high, y, high)

@@ -1,0 +1,103 @@
+"""Choosing a grid for each tensor, so that every op of the graph is portable."""
+
+import collections
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from qjax.integer.graph import Graph, Node
+from qjax.integer.grid import ACTIVATIONS, HIGHEST, LOWEST, Grid
+from qjax.integer.ops import Binary, Concat, Mul
+from qjax.numerics import scale_and_zero_point
+from qjax.numerics.exact import divide
+
+# For a tensor that was all zeros. It must neither coarsen its neighbours nor clip its first values.
+_UNUSED_SCALE = 2.0**-16
+# Products of scales must stay normal float32 numbers.
+_MIN_SCALE = 2.0**-100
+
+
+class _Groups:
+    """The sets of tensors that share a grid."""
+
+    def __init__(self) -> None:
+        self._parents: dict[str, str] = {}
+
+    def of(self, name: str) -> str:
+        while (parent := self._parents.get(name, name)) != name:
+            self._parents[name] = self._parents.get(parent, parent)
+            name = parent
+        return name
+
+    def join(self, name: str, others: Sequence[str]) -> None:
+        for other in others:
+            self._parents[self.of(other)] = self.of(name)
+
+
+def find_conflicts(graph: Graph) -> dict[str, tuple[Node, list[int]]]:
+    """The nodes that need some inputs on a grid of their own, with the positions of those.
+
+    A Mul may come back with its inputs swapped, which can spare it one.
+    """
+    uses = collections.Counter(name for node in graph.nodes for name in set(node.inputs))
+    uses.update(port.name for port in graph.outputs)
+    groups, conflicts = _Groups(), {}
+
+    # A concat widens the range of its inputs, which must not coarsen them for other readers.
+    private = {port.name: uses[port.name] == 1 for port in graph.inputs}
+    for node in graph.nodes:
+        tied = list(node.inputs) if node.op.keeps_grid else []
+        if isinstance(node.op, Concat) and len({groups.of(name) for name in tied}) > 1:
+            conflicts[node.name] = (node, [i for i, name in enumerate(tied) if not private[name]])
+            tied = [name for name in tied if private[name]]
+        groups.join(node.name, tied)
+        private[node.name] = uses[node.name] == 1 and all(private[name] for name in tied)
+
+    # Scales settle from the outputs backwards, and only one op can have the last word on each.
+    settled: set[str] = set()
+    for node in reversed(graph.nodes):
+        if not isinstance(node.op, Binary):
+            continue
+        settled.add(groups.of(node.name))
+        taken = [i for i, name in enumerate(node.inputs) if groups.of(name) in settled]
+        if isinstance(node.op, Mul):
+            node = dataclasses.replace(node, inputs=node.inputs[:: -1 if taken == [0] else 1])
+            taken = [0] if len(taken) == 2 or len({*map(groups.of, node.inputs)}) == 1 else []
+        settled.update(groups.of(name) for name in node.inputs)
+        conflicts[node.name] = (node, taken)
+    return conflicts
+
+
+def choose_grids(graph: Graph, ranges: Mapping[str, jax.Array]) -> dict[str, Grid]:
+    """Grids for a graph without conflicts, from a (low, high) for each of its `range_names`."""
+    groups = _Groups()
+    for node in graph.nodes:
+        groups.join(node.name, node.inputs if node.op.keeps_grid else ())
+    names = graph.range_names
+    slots = {group: slot for slot, group in enumerate(dict.fromkeys(map(groups.of, names)))}
+    tensors = [port.name for port in graph.inputs] + [node.name for node in graph.nodes]
+    slot_of = {name: slots[groups.of(name)] for name in tensors}
+
+    # The barrier keeps XLA from folding constant ranges by other rules than traced ones.
+    low, high = jax.lax.optimization_barrier(jnp.stack([ranges[name] for name in names])).T
+    members, zeros = np.array([slot_of[name] for name in names]), jnp.zeros(len(slots), low.dtype)
+    low, high = zeros.at[members].min(low), zeros.at[members].max(high)
+    natural, _ = scale_and_zero_point(low, high, ACTIVATIONS)
+    scales = list(jnp.where(low < high, jnp.maximum(natural, _MIN_SCALE), _UNUSED_SCALE))
+
+    binary = [
+        (node.op, *(slot_of[name] for name in (*node.inputs, node.name)))
+        for node in graph.nodes
+        if isinstance(node.op, Binary)
+    ]
+    for op, a, b, out in binary:
+        scales[out] = jnp.maximum(scales[out], op.least_output_scale(scales[a], scales[b]))
+    for op, a, b, out in reversed(binary):
+        scales[a], scales[b] = op.portable_input_scales(scales[a], scales[b], scales[out])
+
+    zero_points = jnp.clip(LOWEST + jnp.rint(divide(-low, jnp.stack(scales))), LOWEST, HIGHEST)
+    grids = list(map(Grid, scales, zero_points.astype(jnp.int32)))
+    return {name: grids[slot] for name, slot in slot_of.items()}

@@ -1,0 +1,151 @@
+"""Running a model through its quantization: values from the integer ops, derivatives from their
+float meaning. What train mode adds, such as live batch norm, runs as the user wrote it."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from qjax.integer import ops
+from qjax.integer.graph import Node, Quantization
+from qjax.integer.grid import Grid, Signal, replace_value, straight_through
+from qjax.integer.lifting import Lifted
+from qjax.integer.scales import choose_grids
+from qjax.integer.schedule import Step
+from qjax.numerics import ranges
+from qjax.tracing.constants import RepeatableEvaluator
+from qjax.tracing.program import Evaluator, Program, Value
+
+Ranges = Mapping[str, jax.Array]  # (low, high) by tensor.
+
+
+def evaluate_params(lifted: Lifted, state: Sequence[jax.Array]) -> dict[str, ops.Params]:
+    # The barrier keeps XLA from folding constant state by other rules than traced state.
+    resolve = RepeatableEvaluator(
+        (value, lax.optimization_barrier(x) if jnp.issubdtype(x.dtype, jnp.floating) else x)
+        for value, x in zip(lifted.program.state, state, strict=False)
+    )
+    return {name: make(resolve) for name, make in lifted.params.items()}
+
+
+def derive(lifted: Lifted, params: Mapping[str, ops.Params], known: Ranges) -> Quantization:
+    """All grids and integer constants. Training and conversion both get theirs here."""
+    params, known = lax.stop_gradient((params, known))
+    bare = Quantization(choose_grids(lifted.graph, known), {})
+    constants = {
+        node.name: _derive(node.op, params.get(node.name, {}), bare.site(node))
+        for node in lifted.graph.nodes
+    }
+    return Quantization(bare.grids, constants)
+
+
+class Simulation:
+    """One call of a model. Without ranges it runs in float, as calibration does.
+
+    Attributes:
+      result: what the program returns.
+      observed: the range that each of the graph's `range_names` had before it was rounded.
+    """
+
+    def __init__(
+        self,
+        lifted: Lifted,
+        program: Program,
+        steps: Sequence[Step],
+        state: Sequence[jax.Array],
+        inputs: Sequence[jax.Array],
+        known: Ranges | None,
+    ) -> None:
+        self.observed: dict[str, jax.Array] = {}
+        self._params = evaluate_params(lifted, state)
+        self._numbers = None if known is None else derive(lifted, self._params, known)
+        self._float = Evaluator(zip(program.state, state, strict=True))
+        self._signals: dict[Value, Signal] = {}
+        for port, value, x in zip(lifted.graph.inputs, program.inputs, inputs, strict=True):
+            x = x.astype(jnp.float32)
+            # One mask value or NaN would otherwise spread to the ranges of all later tensors.
+            clean = jnp.where(ranges.usable(x), x, 0) if known is None else x
+            self._assign(value, self._round(port.name, clean))
+            self.observed[port.name] = _observe(x)
+        for step in steps:
+            self._assign(step.output, self._run_step(step))
+        self.result: Any = jax.tree.map(self._float, program.result)
+
+    def _assign(self, value: Value, signal: Signal) -> None:
+        self._signals[value] = signal
+        self._float.known[value] = signal.real.astype(value.dtype)
+
+    def _run_step(self, step: Step) -> Signal:
+        layer = step.layer
+        tensors = {
+            layer.inputs[twin]: self._signals.get(value)
+            or Signal(self._float(value).astype(jnp.float32))
+            for twin, value in step.inputs.items()
+        }
+        rounding = [node for node in layer.nodes if node.op.has_range]
+        main = rounding[-1] if step.is_live and rounding else None
+        position = layer.nodes.index(main) if main else len(layer.nodes)
+        for node in layer.nodes[:position]:
+            tensors[node.name] = self._run_node(node, [tensors[name] for name in node.inputs])
+        if not step.is_live:
+            return tensors[layer.tensor]
+
+        if main and step.product and self._numbers:
+            site, x = self._numbers.site(main), tensors[main.inputs[0]]
+            product = _unfolded(main.op, self._params[main.name], site, x)
+            for node in layer.nodes[position + 1 :]:
+                product = node.op.real({}, product)
+            self._float.known[step.product] = product.astype(step.product.dtype)
+        y = self._float(step.output).astype(jnp.float32)
+        return self._round(main.name, y) if main else Signal(y)
+
+    def _run_node(self, node: Node, inputs: Sequence[Signal]) -> Signal:
+        params, reals = self._params.get(node.name, {}), [signal.real for signal in inputs]
+        if self._numbers and all(signal.codes is not None for signal in inputs):
+            signal, seen = _simulate(node.op, params, self._numbers.site(node), inputs)
+            if node.op.has_range:
+                self.observed[node.name] = seen
+            return signal
+        if self._numbers:
+            params = node.op.rounded(params, self._numbers.site(node))
+        y = node.op.real(params, *reals)
+        return self._round(node.name, y) if node.op.has_range else Signal(y)
+
+    def _round(self, name: str, y: jax.Array) -> Signal:
+        self.observed[name] = _observe(y)
+        return _quantize(y, self._numbers.grids[name]) if self._numbers else Signal(y)
+
+
+# These are jitted so that equal layers are traced, differentiated and lowered once.
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _derive(op: ops.Op, params: ops.Params, site: ops.Site) -> ops.Constants:
+    return op.derive(params, site)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _simulate(
+    op: ops.Op, params: ops.Params, site: ops.Site, inputs: Sequence[Signal]
+) -> tuple[Signal, jax.Array | None]:
+    y, codes = op.simulate(params, site, *zip(*inputs, strict=True))
+    if op.has_range:
+        return straight_through(y, codes, site.output), _observe(y)
+    return Signal(replace_value(y, site.output.dequantize(codes)), codes), None
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _unfolded(op: ops.Weighted, params: ops.Params, site: ops.Site, x: Signal) -> jax.Array:
+    return op.unfolded(params, site, x)
+
+
+@jax.jit
+def _quantize(y: jax.Array, grid: Grid) -> Signal:
+    return straight_through(y, grid.quantize(y), grid)
+
+
+def _observe(y: jax.Array) -> jax.Array:
+    return jnp.stack(ranges.min_max(y))

@@ -1,0 +1,1 @@
+"""Jaxprs as flat programs that can be analysed, compared and evaluated in parts."""

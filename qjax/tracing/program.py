@@ -1,0 +1,172 @@
+"""A traced function as one flat list of equations.
+
+All knowledge of how JAX nests and binds equations is in this file.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+
+from qjax.tracing import source
+
+# Calls that only group equations, with the parameter that holds them.
+_INLINED = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
+# Inlining these would lose their gradient rule, so they stay whole and carry their body.
+_CUSTOM = ("custom_jvp_call", "custom_vjp_call")
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Value:
+    """An array of the program. One that does not depend on the inputs is a constant."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    producer: Equation | None = None
+    literal: Any = None
+    is_activation: bool = False
+    is_random: bool = False
+    leaves: frozenset[int] = frozenset()  # For a constant: the state leaves that it is made from.
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Equation:
+    index: int
+    inputs: tuple[Value, ...]
+    original: core.JaxprEqn
+    traceback: Any
+    outputs: tuple[Value, ...] = ()
+    body: Program | None = None
+
+    @property
+    def name(self) -> str:
+        return self.original.primitive.name
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        return self.original.params
+
+    @property
+    def activations(self) -> list[Value]:
+        return [value for value in self.inputs if value.is_activation]
+
+    @property
+    def has_own_gradient(self) -> bool:
+        """Whether the user gave it a gradient other than that of its values."""
+        if self.body is None:
+            return self.name == "stop_gradient"
+        return not source.is_library_function(self.params["call_jaxpr"].jaxpr)
+
+    def bind(self, *arrays: Any) -> Sequence[jax.Array]:
+        primitive = self.original.primitive
+        with self.original.ctx.manager:
+            result = primitive.bind(*arrays, **primitive.get_bind_params(self.params))
+        return result if primitive.multiple_results else [result]
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Program:
+    state: list[Value]
+    inputs: list[Value]
+    equations: list[Equation]
+    result: Any  # What the function returned, with a Value for each array.
+
+
+def trace(function: Callable[..., Any], state: Sequence[Any], inputs: Sequence[Any]) -> Program:
+    """The program of `function(state, inputs)`, which takes two lists of arrays."""
+    jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(list(state), list(inputs))
+    arguments = [_value(var) for var in jaxpr.jaxpr.invars]
+    for index, value in enumerate(arguments):
+        value.is_activation = index >= len(state)
+        value.leaves = frozenset(() if value.is_activation else (index,))
+    equations: list[Equation] = []
+    outputs = _flatten(jaxpr, arguments, equations, None)
+    result = jax.tree.structure(shapes).unflatten(outputs)
+    return Program(arguments[: len(state)], arguments[len(state) :], equations, result)
+
+
+def ancestry(values: Iterable[Value], stop: Callable[[Value], bool]) -> list[Equation]:
+    """The equations that compute `values` from those for which `stop` is true, in order."""
+    found: set[Equation] = set()
+    pending = list(values)
+    while pending:
+        value = pending.pop()
+        if value.producer is not None and value.producer not in found and not stop(value):
+            found.add(value.producer)
+            pending.extend(value.producer.inputs)
+    return sorted(found, key=lambda equation: equation.index)
+
+
+class Evaluator:
+    """Computes values on demand from those that are known, each once."""
+
+    def __init__(self, known: Iterable[tuple[Value, Any]] = ()) -> None:
+        self.known = dict(known)
+
+    def __call__(self, value: Value) -> Any:
+        for equation in ancestry([value], self.known.__contains__):
+            results = self.bind(equation, *map(self._read, equation.inputs))
+            for output, result in zip(equation.outputs, results, strict=True):
+                self.known.setdefault(output, result)
+        return self._read(value)
+
+    def bind(self, equation: Equation, *arrays: Any) -> Sequence[jax.Array]:
+        return equation.bind(*arrays)
+
+    def _read(self, value: Value) -> Any:
+        return self.known[value] if value.literal is None else value.literal
+
+
+def _value(var: Any, **fields: Any) -> Value:
+    return Value(getattr(var.aval, "shape", ()), getattr(var.aval, "dtype", None), **fields)
+
+
+def _flatten(
+    closed: Any, arguments: Sequence[Value], equations: list[Equation], call_site: Any
+) -> list[Value]:
+    """Appends the equations of a jaxpr and returns its outputs."""
+    jaxpr = getattr(closed, "jaxpr", closed)
+    values = dict(zip(jaxpr.invars, arguments, strict=True))
+    for var, constant in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
+        values[var] = _value(var, literal=constant)
+
+    def read(atoms: Iterable[Any]) -> Iterator[Value]:
+        for atom in atoms:
+            yield _value(atom, literal=atom.val) if isinstance(atom, core.Literal) else values[atom]
+
+    for original in jaxpr.eqns:
+        inputs = tuple(read(original.invars))
+        traceback = call_site or original.source_info.traceback
+        if original.primitive.name in _INLINED:
+            inner = original.params[_INLINED[original.primitive.name]]
+            # JAX traces its own functions once, so their equations point at the first caller.
+            cached = source.is_library_function(getattr(inner, "jaxpr", inner))
+            outputs = _flatten(inner, inputs, equations, traceback if cached else call_site)
+        else:
+            equations.append(_equation(len(equations), inputs, original, traceback))
+            outputs = list(equations[-1].outputs)
+        values.update(zip(original.outvars, outputs, strict=True))
+    return list(read(jaxpr.outvars))
+
+
+def _equation(
+    index: int, inputs: tuple[Value, ...], original: core.JaxprEqn, traceback: Any
+) -> Equation:
+    equation = Equation(index, inputs, original, traceback)
+    facts: dict[str, Any] = {"is_activation": True}
+    if not equation.activations:
+        facts = {
+            "is_random": equation.name == "random_bits" or any(v.is_random for v in inputs),
+            "leaves": frozenset().union(*(value.leaves for value in inputs)),
+        }
+    equation.outputs = tuple(_value(var, producer=equation, **facts) for var in original.outvars)
+    if equation.name in _CUSTOM:
+        arguments = [dataclasses.replace(v, producer=None, literal=None) for v in inputs]
+        inner: list[Equation] = []
+        outputs = _flatten(original.params["call_jaxpr"], arguments, inner, traceback)
+        equation.body = Program([], arguments, inner, outputs)
+    return equation
