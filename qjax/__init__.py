@@ -1,13 +1,13 @@
 """Differentiable quantization for JAX: what you train is what you ship, bit for bit."""
 
-from qjax import fixed_point, fp8, lut, nnx
+from qjax import fixed_point, fp8, interop, lut, nnx
 from qjax.errors import FileFormatError, NotCalibratedError, RecipeError, UnsupportedOpError
 from qjax.files import export, load
 from qjax.integer.model import IntegerModel
 from qjax.nnx.calibration import calibrate
 from qjax.nnx.conversion import convert
 from qjax.nnx.wrapped import wrap
-from qjax.numerics import QArray, Spec, dequantize, fake_quant, quantize
+from qjax.numerics import QArray, Spec, dequantize, fake_quant, learned_fake_quant, pack, quantize
 from qjax.recipe import Recipe
 
 __all__ = [
@@ -26,9 +26,12 @@ __all__ = [
     "fake_quant",
     "fixed_point",
     "fp8",
+    "interop",
+    "learned_fake_quant",
     "load",
     "lut",
     "nnx",
+    "pack",
     "quantize",
     "wrap",
 ]

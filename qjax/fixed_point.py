@@ -79,7 +79,7 @@ def _requantize(
     acc: jax.Array, multiplier: jax.Array, shift: jax.Array, rounding: str
 ) -> jax.Array:
     acc, multiplier = jnp.broadcast_arrays(acc, multiplier)
-    high, low = lax.mulhi(acc, multiplier), acc * multiplier  # The words of the 64-bit product.
+    high, low = _high_word(acc, multiplier), acc * multiplier  # The words of the 64-bit product.
 
     # A shift of 32 or more leaves only the high word. Rounding twice is the same as rounding
     # once after moving the product by 2^30, which can carry into that word or borrow from it.
@@ -97,3 +97,10 @@ def _requantize(
     wide = floor + jnp.where(floor == 2**31 - 1, 0, (low >> (within - 1)) & 1)
     fits = (high >> (within - 1)) == (high >> 31)
     return jnp.where(shift > 31, narrow, jnp.where(fits, wide, (high >> 31) ^ (2**31 - 1)))
+
+
+def _high_word(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`(a * b) >> 32` for b >= 0, from 16-bit halves. `lax.mulhi` fails to shard in JAX 0.10."""
+    a_high, a_low, b_high, b_low = a >> 16, a & 0xFFFF, b >> 16, b & 0xFFFF
+    middle = a_high * b_low + lax.shift_right_logical(a_low * b_low, np.int32(16))
+    return a_high * b_high + (middle >> 16) + (((middle & 0xFFFF) + a_low * b_high) >> 16)

@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from qjax.numerics.checks import as_real, as_scale, check_choice
@@ -47,7 +48,8 @@ def round_gradient(
 def _cast(x: jax.Array, name: str, saturate: bool) -> jax.Array:
     element, x = FORMATS[name], x.astype(jnp.float32)
     limit = element.max if saturate else 2 * element.max
-    x = jnp.clip(x, -limit, limit)
+    # Not `clip`, which halves the gradient of a value that is on the limit.
+    x = jnp.where(jnp.abs(x) > limit, jnp.copysign(limit, lax.stop_gradient(x)), x)
     rounded = element.round(x, jnp.rint)
     if not saturate:
         overflow = rounded * (jnp.inf if name == "e5m2" else jnp.nan)

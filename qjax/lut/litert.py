@@ -1,22 +1,28 @@
 """The tables of LiteRT's reference kernels, computed on the host in the kernels' own steps."""
 
+import ctypes
 import functools
 import math
+import os
 from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from qjax.fixed_point import multiplier_and_shift
+from qjax.numerics.host import round_away
 
 f32 = np.float32
 
 
-def _libm(fn: Callable[[float], float]) -> Callable[[np.ndarray], np.ndarray]:
-    return lambda x: np.array([fn(value) for value in x.tolist()]).astype(f32)
+def _libm(name: str, x: np.ndarray) -> np.ndarray:
+    """The C library's float function, as LiteRT calls it. Its last bit shows in int16 tables."""
+    fn = ctypes.CDLL("ucrtbase" if os.name == "nt" else None)[name]
+    fn.argtypes, fn.restype = [ctypes.c_float], ctypes.c_float
+    return np.array([fn(value) for value in x.tolist()], f32)
 
 
-_exp, _tanh, _erfc = _libm(lambda x: math.exp(min(x, 100))), _libm(math.tanh), _libm(math.erfc)
+_exp, _tanh, _erfc = (functools.partial(_libm, name) for name in ("expf", "tanhf", "erfcf"))
 
 _FLOAT32_FUNCTIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "exp": _exp,
@@ -61,7 +67,9 @@ def _entries(
         elif name == "hard_swish":
             steps = _hard_swish(x, *scales)
         else:
-            steps = _away(_FLOAT32_FUNCTIONS[name](scales[0] * x.astype(f32)) * (1 / scales[1]))
+            steps = round_away(
+                _FLOAT32_FUNCTIONS[name](scales[0] * x.astype(f32)) * (1 / scales[1])
+            )
     return np.clip(steps + int(out_zero), limits.min, limits.max).astype(dtype)
 
 
@@ -78,10 +86,10 @@ def _interpolated(
     gain = 65536 / (out_scale * f32(32767 - out_zero) - out_scale * f32(-32768 - out_zero))
     inputs = first + np.arange(513, dtype=f32) * step
     samples, middles = fn(inputs) * gain, fn(inputs[:-1] + step / 2) * gain
-    bases = _away(samples[:-1])
-    errors = _away((samples[1:] + bases) / 2) - _away(middles)
-    bias = np.where(np.isfinite(errors), _away(errors / 2), 0)
-    return np.append(bases - bias, _away(fn(np.array([last])) * gain))
+    bases = round_away(samples[:-1])
+    errors = round_away((samples[1:] + bases) / 2) - round_away(middles)
+    bias = np.where(np.isfinite(errors), round_away(errors / 2), 0)
+    return np.append(bases - bias, round_away(fn(np.array([last])) * gain))
 
 
 def _rsqrt(x: np.ndarray, in_scale: f32, out_scale: f32) -> np.ndarray:
@@ -131,7 +139,3 @@ def _saturate(x: np.ndarray) -> np.ndarray:
 
 def _shift_away(x: np.ndarray, bits: int) -> np.ndarray:
     return np.sign(x) * ((np.abs(x) + (1 << bits >> 1)) >> bits)
-
-
-def _away(x: np.ndarray) -> np.ndarray:
-    return np.trunc(x.astype(np.float64) + np.copysign(0.5, x)).astype(f32)

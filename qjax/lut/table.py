@@ -15,6 +15,7 @@ from qjax.numerics.checks import as_array, as_scale, as_zero_point, check_choice
 from qjax.numerics.exact import divide
 from qjax.numerics.formats import format_name
 from qjax.numerics.grid import snap
+from qjax.numerics.host import on_host
 from qjax.numerics.spec import Spec
 
 Function = Callable[[jax.Array], jax.Array]
@@ -88,25 +89,31 @@ def build(
     inputs = _check_grid("in", in_scale, in_zero_point, spec)
     outputs = _check_grid("out", out_scale, out_zero_point, spec)
     if isinstance(fn, str) and litert.has_table(fn, spec.format):
-        return Table(_litert_entries(fn, spec, (*inputs, *outputs)))
-    return Table(_round_samples(sample(fn, *inputs, dtype), *outputs, spec))
-
-
-def sample(
-    fn: Source, in_scale: ArrayLike, in_zero_point: ArrayLike, dtype: DTypeLike = "int8"
-) -> jax.Array:
-    """The float32 value of `fn` at each entry: where a table with trainable entries starts."""
-    spec = table_spec(dtype)
-    scale, zero_point = _check_grid("in", in_scale, in_zero_point, spec)
-    codes = _entry_codes(spec)
-    fn = function(fn)
-    values = jnp.asarray(fn(_real_inputs(codes, scale, zero_point)) if callable(fn) else fn)
+        # These take float64 and the host's exp and tanh.
+        result = jax.ShapeDtypeStruct(_entry_codes(spec).shape, spec.element.dtype)
+        entries = functools.partial(litert.entries, fn, spec.format)
+        return Table(on_host(entries, result, *inputs, *outputs))
+    codes, fn = _entry_codes(spec), function(fn)
+    values = jnp.asarray(fn(_real_values(codes, *inputs)) if callable(fn) else fn)
     if values.shape != codes.shape:
         raise ValueError(
             f"A table of {spec.format} needs {codes.size} values, but fn gave shape "
             f"{values.shape}. A function must be elementwise."
         )
-    return values.astype(jnp.float32)
+    return Table(_round_samples(values, *outputs, spec))
+
+
+def sample(
+    fn: Source,
+    in_scale: ArrayLike,
+    in_zero_point: ArrayLike,
+    out_scale: ArrayLike,
+    out_zero_point: ArrayLike,
+    dtype: DTypeLike = "int8",
+) -> jax.Array:
+    """The float32 value of each entry of `build(...)`: where trainable entries start."""
+    entries = build(fn, in_scale, in_zero_point, out_scale, out_zero_point, dtype).entries
+    return _real_values(entries, jnp.asarray(out_scale), jnp.asarray(out_zero_point))
 
 
 def function(fn: Source) -> Function | jax.Array | np.ndarray:
@@ -141,8 +148,8 @@ def _entry_codes(spec: Spec) -> np.ndarray:
 
 
 @jax.jit
-def _real_inputs(codes: jax.Array, scale: jax.Array, zero_point: jax.Array) -> jax.Array:
-    return (codes - zero_point.astype(jnp.float32)) * scale.astype(jnp.float32)
+def _real_values(codes: jax.Array, scale: jax.Array, zero_point: jax.Array) -> jax.Array:
+    return (codes.astype(jnp.float32) - zero_point.astype(jnp.float32)) * scale.astype(jnp.float32)
 
 
 @jax.jit
@@ -152,15 +159,6 @@ def _round_samples(
     offset = zero_point.astype(jnp.float32)
     y = lax.stop_gradient(divide(values, scale))
     return spec.element.encode(snap(y, dataclasses.replace(spec, rounding="away"), offset) + offset)
-
-
-def _litert_entries(name: str, spec: Spec, grids: tuple) -> jax.Array:
-    entries = functools.partial(litert.entries, name, spec.format)
-    if not any(isinstance(part, jax.core.Tracer) for part in grids):
-        return jnp.asarray(entries(*grids))
-    # LiteRT's tables take float64 and the host's exp and tanh, so the host builds traced ones too.
-    result = jax.ShapeDtypeStruct(_entry_codes(spec).shape, spec.element.dtype)
-    return jax.pure_callback(entries, result, *lax.stop_gradient(grids), vmap_method="sequential")
 
 
 @jax.jit

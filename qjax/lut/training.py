@@ -44,8 +44,6 @@ def _interpolate(values: jax.Array, x: jax.Array, q: QArray) -> jax.Array:
         q.spec.format
     ]
     index = jnp.minimum(position.astype(jnp.int32), values.size - 2)
-    # `sample` gives infinities at a pole, where the table itself saturates.
-    finite = jnp.isfinite(values)
-    values = jnp.where(finite, values, 0)
-    slopes = jnp.where(finite[1:] & finite[:-1], jnp.diff(values), 0)
-    return take(values, index) + take(slopes, index) * (position - index.astype(jnp.float32))
+    return take(values, index) + take(jnp.diff(values), index) * (
+        position - index.astype(jnp.float32)
+    )

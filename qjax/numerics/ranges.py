@@ -18,6 +18,10 @@ EMPTY = (np.inf, -np.inf)
 # rounded to bfloat16.
 MASK_MAGNITUDE = 9e29
 
+_EMPTY_KEYS = np.int32(EXPONENT_MASK), np.int32(~EXPONENT_MASK)
+_ROWS_AT_ONCE = 16
+_LARGE = 2**16
+
 
 def usable(x: jax.Array) -> jax.Array:
     """Where `x` holds data: not NaN, not infinite, and not a mask value."""
@@ -36,12 +40,12 @@ def min_max(x: ArrayLike, axis: Axes = None, *, where: jax.Array | None = None) 
     # On the CPU one reduction of two integer operands is vectorized and fused with its input.
     # The same over floats, or as two reductions, takes 4 to 15 times as long.
     keys = _ordered(to_bits(x.astype(jnp.float32)))
-    top, bottom = np.int32(EXPONENT_MASK), np.int32(~EXPONENT_MASK)  # +inf and -inf
-    low, high = lax.reduce(
-        (jnp.where(where, keys, top), jnp.where(where, keys, bottom)),
-        (top, bottom),
-        lambda a, b: (lax.min(a[0], b[0]), lax.max(a[1], b[1])),
-        _axes(axis, x.ndim),
+    pair = jnp.where(where, keys, _EMPTY_KEYS[0]), jnp.where(where, keys, _EMPTY_KEYS[1])
+    axes = _axes(axis, x.ndim)
+    direct, staged = (functools.partial(fn, axes=axes) for fn in (_extremes, _extremes_by_rows))
+    by_rows = x.ndim - 1 not in axes and x.size >= _LARGE and not any(jax.typeof(x).sharding.spec)
+    low, high = (
+        lax.platform_dependent(pair, cpu=staged, default=direct) if by_rows else direct(pair)
     )
     return from_bits(_ordered(low)), from_bits(_ordered(high))
 
@@ -96,6 +100,26 @@ def moving_average(current: Range, batch: Range, momentum: ArrayLike = 0.99) -> 
 def _ordered(bits: jax.Array) -> jax.Array:
     """Float bits to integers that sort as the floats do, and back."""
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+def _extremes(pair: Range, axes: tuple[int, ...]) -> Range:
+    return lax.reduce(
+        pair, _EMPTY_KEYS, lambda a, b: (lax.min(a[0], b[0]), lax.max(a[1], b[1])), axes
+    )
+
+
+def _extremes_by_rows(pair: Range, axes: tuple[int, ...]) -> Range:
+    """The CPU walks a long column with a cache miss per element, but vectorizes across short ones."""
+    for axis in axes:
+        while (length := pair[0].shape[axis]) >= 4 * _ROWS_AT_ONCE:
+            before, after = pair[0].shape[:axis], pair[0].shape[axis + 1 :]
+            widths = [(0, -length % _ROWS_AT_ONCE * (i == axis), 0) for i in range(pair[0].ndim)]
+            low, high = (
+                lax.pad(keys, empty, widths).reshape(*before, -1, _ROWS_AT_ONCE, *after)
+                for keys, empty in zip(pair, _EMPTY_KEYS, strict=True)
+            )
+            pair = _extremes((low, high), (axis + 1,))
+    return _extremes(pair, axes)
 
 
 def _neighbours(keys: jax.Array, rank: jax.Array, axes: tuple[int, ...]) -> Range:

@@ -1,0 +1,5 @@
+"""Flax Linen adapters."""
+
+from qjax.linen.layers import FakeQuant, LutActivation
+
+__all__ = ["FakeQuant", "LutActivation"]

@@ -1,0 +1,28 @@
+"""Running NumPy code, for conventions that are defined in float64."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+
+def on_host(
+    fn: Callable[..., np.ndarray], result: jax.ShapeDtypeStruct, *args: ArrayLike
+) -> jax.Array:
+    """`fn(*args)` on NumPy arrays: at once if they are known, else through a callback."""
+
+    def call(*values: ArrayLike) -> np.ndarray:
+        return fn(*map(np.asarray, values))
+
+    if not any(isinstance(arg, jax.core.Tracer) for arg in args):
+        return jnp.asarray(call(*args))
+    return jax.pure_callback(call, result, *lax.stop_gradient(args), vmap_method="sequential")
+
+
+def round_away(x: np.ndarray) -> np.ndarray:
+    """C's `round`: to nearest, ties away from zero, in the dtype of `x`."""
+    fraction, whole = np.modf(x)
+    return whole + np.trunc(2 * fraction)
