@@ -1,6 +1,6 @@
 """Times `qjax.fake_quant` beside Qwix and beside `x * 2`, which reads and writes as much.
 
-    python benchmarks/fake_quant.py [--size large small] [--only int8 nf4] [--no-qwix]
+    python benchmarks/fake_quant.py [--size large small] [--only int8 nf4] [--mode jit]
 
 The goals, for the large size: 1.5 times `x * 2` on a CPU; 0.25 ms by row or block on an H100.
 """
@@ -21,6 +21,7 @@ Quantizer = Callable[[jax.Array], jax.Array]
 ON_CPU = jax.default_backend() == "cpu"
 DTYPE = jnp.float32 if ON_CPU else jnp.bfloat16
 SHAPES = {"large": (4096, 4096) if ON_CPU else (16384, 8192), "small": (128, 128)}
+MODES = ["jit", "gradient", "eager"]  # "gradient" is jitted, and includes the forward pass.
 CPU_GOAL_RATIO, GPU_GOAL_SECONDS = 1.5, 0.25e-3
 
 # Our arguments to Spec, and Qwix's to its quantize.
@@ -77,7 +78,9 @@ def with_gradient(fn: Quantizer, x: jax.Array, cotangent: jax.Array) -> tuple:
     return out, pull_back(cotangent)
 
 
-def time_case(quantizers: dict[str, Quantizer], x: jax.Array, rounds: int) -> dict[str, dict]:
+def time_case(
+    quantizers: dict[str, Quantizer], x: jax.Array, wanted: list[str], rounds: int
+) -> dict[str, dict]:
     """Seconds by mode and by quantizer."""
     cotangent = x + 1
     modes: dict[str, Callable] = {
@@ -88,8 +91,8 @@ def time_case(quantizers: dict[str, Quantizer], x: jax.Array, rounds: int) -> di
         "eager": lambda fn: functools.partial(fn, x),
     }
     return {
-        mode: median_seconds({name: bind(fn) for name, fn in quantizers.items()}, rounds)
-        for mode, bind in modes.items()
+        mode: median_seconds({name: modes[mode](fn) for name, fn in quantizers.items()}, rounds)
+        for mode in wanted
     }
 
 
@@ -97,6 +100,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--size", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--only", nargs="+", default=[""], help="cases that hold one of these")
+    parser.add_argument("--mode", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--no-qwix", action="store_true")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
@@ -104,7 +108,7 @@ def main() -> None:
     for size in args.size:
         x = jax.random.normal(jax.random.key(0), SHAPES[size], DTYPE)
         print(f"\n{x.shape} {x.dtype}: milliseconds (and times x * 2), as qjax | Qwix")
-        print(f"{'':34}" + "".join(f"{mode:36}" for mode in ("jit", "jit with gradient", "eager")))
+        print(f"{'':34}" + "".join(f"{mode:40}" for mode in args.mode))
         for name, (spec, options) in cases().items():
             if not any(word in name for word in args.only):
                 continue
@@ -114,8 +118,8 @@ def main() -> None:
             }
             if not args.no_qwix:
                 quantizers["qwix"] = qwix_fake_quant(options)
-            times = time_case(quantizers, x, args.rounds)
-            cells = "".join(f"{describe(seconds):36}" for seconds in times.values())
+            times = time_case(quantizers, x, args.mode, args.rounds)
+            cells = "".join(f"{describe(seconds):40}" for seconds in times.values())
             missed = size == "large" and misses_goal(name, times)
             print(f"{name:34}{cells}{'misses the goal' if missed else ''}", flush=True)
 
@@ -127,9 +131,10 @@ def describe(seconds: dict[str, float]) -> str:
 
 def misses_goal(name: str, times: dict[str, dict]) -> bool:
     if ON_CPU:
-        jitted = (times["jit"], times["gradient"])
+        jitted = (seconds for mode, seconds in times.items() if mode != "eager")
         return any(seconds["qjax"] > CPU_GOAL_RATIO * seconds["floor"] for seconds in jitted)
-    return (", row" in name or ", block" in name) and times["jit"]["qjax"] > GPU_GOAL_SECONDS
+    has_goal = (", row" in name or ", block" in name) and "jit" in times
+    return has_goal and times["jit"]["qjax"] > GPU_GOAL_SECONDS
 
 
 if __name__ == "__main__":

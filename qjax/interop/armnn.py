@@ -47,7 +47,7 @@ def dequantize_buffer(
     scales, scale_shape = np.asarray(scales, np.float32), Spec("int8", axis).scale_shape(shape)
     if scales.size != math.prod(scale_shape):
         raise ValueError(
-            f"Shape {shape} with axis={axis} needs {math.prod(scale_shape)} scales; got {scales.size}."
+            f"axis={axis} of {shape} needs {math.prod(scale_shape)} scales; got {scales.size}."
         )
     if np.ndim(zero_point) or zero_point != int(zero_point):
         raise ValueError(f"zero_point must be one whole number for all channels; got {zero_point}.")

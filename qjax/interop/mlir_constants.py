@@ -32,9 +32,8 @@ def quantize_constant(x: Any, type: UniformType | str) -> Any:
     # A zero point of 0 is not the code of an absent element if the limits leave it out.
     stays_sparse = not type.zero_points.any() and type.limits[0] <= 0 <= type.limits[1]
     dtype = Spec(type.format()).element.dtype
-    if isinstance(x, sparse.JAXSparse) and not stays_sparse:
-        x = x.todense()
-    if not isinstance(x, sparse.JAXSparse):
+    if not (isinstance(x, sparse.BCOO | sparse.BCSR) and stays_sparse):
+        x = x.todense() if isinstance(x, sparse.JAXSparse) else x
         return on_host(
             functools.partial(_dense_codes, type), jax.ShapeDtypeStruct(x.shape, dtype), x
         )
@@ -45,9 +44,9 @@ def quantize_constant(x: Any, type: UniformType | str) -> Any:
         coo.data,
         coo.indices,
     )
-    indices = (x.indices, x.indptr) if isinstance(x, sparse.BCSR) else (x.indices,)
+    parts: Any = (codes, x.indices, x.indptr) if isinstance(x, sparse.BCSR) else (codes, x.indices)
     flags = {"indices_sorted": x.indices_sorted, "unique_indices": x.unique_indices}
-    return x.__class__((codes, *indices), shape=x.shape, **flags)
+    return x.__class__(parts, shape=x.shape, **flags)
 
 
 def _matches(pattern: tuple[int | None, ...], shape: tuple[int, ...]) -> bool:
@@ -63,7 +62,7 @@ def _dense_codes(type: UniformType, values: np.ndarray) -> np.ndarray:
 def _sparse_codes(
     type: UniformType, shape: tuple[int, ...], data: np.ndarray, indices: np.ndarray
 ) -> np.ndarray:
-    """`data` has the axes (batch..., stored, dense...), and `indices` (batch..., stored, sparse)."""
+    """`data` has the axes (batch..., stored, dense...); `indices` (batch..., stored, sparse)."""
     batch_rank = indices.ndim - 2
     if data.shape[:batch_rank] != shape[:batch_rank]:
         raise ValueError("The constant shares its data across a batch axis: broadcast it first.")

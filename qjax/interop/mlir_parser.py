@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from qjax.interop.mlir_types import UniformType
+from qjax.interop.mlir_types import UniformType, storage_limits
 
 MAX_CHARACTERS = 2**28
 MAX_RANK = 32
@@ -40,10 +40,11 @@ class _Parser:
         shape = self.tensor_shape() if self.accept("tensor") else None
         self.expect("!quant.uniform", "<")
         storage = self.read(_NAME, "a storage type")
-        limits = None
         if self.accept("<"):
             limits = self.pair()
             self.expect(">")
+        else:
+            limits = storage_limits(storage)
         self.expect(":")
         expressed = self.read(_NAME, "an expressed type")
         axis, block_sizes = None, None
@@ -60,7 +61,7 @@ class _Parser:
         scales, zero_points = np.reshape(self.scales, counts), np.reshape(self.zero_points, counts)
         return UniformType(
             storage, scales, zero_points, axis, block_sizes, limits, expressed, shape
-        )  # type: ignore[arg-type]
+        )
 
     def tensor_shape(self) -> tuple[int | None, ...]:
         self.expect("<")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -92,7 +93,8 @@ class UniformType:
         if self.block_sizes is not None:
             text += ":{" + ", ".join(f"{axis}:{size}" for axis, size in self.block_sizes) + "}"
         separator = "," if self.block_sizes is None else ", "
-        text = f"!quant.uniform<{text}, {_print(self.scales.tolist(), self.zero_points.tolist(), separator)}>"
+        parameters = _print(self.scales.tolist(), self.zero_points.tolist(), separator)
+        text = f"!quant.uniform<{text}, {parameters}>"
         if self.shape is None:
             return text
         return "tensor<" + "".join(f"{'?' if n is None else n}x" for n in self.shape) + f"{text}>"
@@ -177,8 +179,8 @@ def mlir_type(q: QArray) -> UniformType:
     return found
 
 
-def _print(scales: list | float, zero_points: list | int, separator: str) -> str:
-    if isinstance(scales, list) and isinstance(zero_points, list):
+def _print(scales: Any, zero_points: Any, separator: str) -> str:
+    if isinstance(scales, list):
         parts = (_print(*pair, separator) for pair in zip(scales, zero_points, strict=True))
         return "{" + separator.join(parts) + "}"
     # MLIR needs the decimal point. It writes six decimals where they lose nothing.

@@ -24,6 +24,7 @@ Source = Function | str | jax.Array | np.ndarray
 
 # The codes from one entry to the next.
 STRIDES = {"int8": 1, "uint8": 1, "int16": 128}
+_SPECS = {name: Spec(name, symmetric=False) for name in STRIDES}
 
 FUNCTIONS: dict[str, Function] = {
     "rsqrt": lambda x: lax.rsqrt(jnp.maximum(x, 0)),
@@ -124,11 +125,10 @@ def function(fn: Source) -> Function | jax.Array | np.ndarray:
     return FUNCTIONS[fn]
 
 
-@functools.cache
 def table_spec(dtype: DTypeLike) -> Spec:
     """The codes on both sides of a table."""
     check_choice("table dtype", format_name(dtype), STRIDES)
-    return Spec(dtype, symmetric=False)
+    return _SPECS[format_name(dtype)]
 
 
 def _check_grid(side: str, scale: ArrayLike, zero_point: ArrayLike, spec: Spec) -> tuple:

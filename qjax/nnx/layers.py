@@ -93,7 +93,7 @@ class LutActivation(nnx.Module):
             dtype,
         )
         lut.build(fn, *self.grids)  # Bad arguments are reported here, not at the first call.
-        self.fn = None if trainable else fn
+        self.fn = nnx.data(fn) if hasattr(fn, "shape") else fn
         self.values = nnx.Param(lut.sample(fn, *self.grids)) if trainable else None
 
     def __call__(self, x: jax.Array) -> jax.Array:

@@ -31,6 +31,11 @@ def ceil_power_of_two(x: jax.Array) -> jax.Array:
     return from_bits((to_bits(x) + (2**MANTISSA_BITS - 1)) & EXPONENT_MASK)
 
 
+def invert_power_of_two(x: jax.Array) -> jax.Array:
+    """`1 / x` for a power of two from 2^-126 to 2^126."""
+    return from_bits((254 << MANTISSA_BITS) - to_bits(x))
+
+
 def round_away(x: jax.Array) -> jax.Array:
     """Round to nearest, ties away from zero."""
     return lax.round(x, lax.RoundingMethod.AWAY_FROM_ZERO)
@@ -57,8 +62,8 @@ def _refined_divide(x: jax.Array, y: jax.Array) -> jax.Array:
     inverse = 1 / y
     estimate = x * inverse
     (q_high, q_low), (y_high, y_low) = _split(estimate), _split(y)
-    remainder = x - q_high * y_high - q_high * y_low - q_low * y_high - q_low * y_low
-    refined = estimate + remainder * inverse
+    excess = q_high * y_high - x + q_high * y_low + q_low * y_high + q_low * y_low
+    refined = estimate - excess * inverse  # In this order, -0 keeps its sign.
     return jnp.where(jnp.isnan(refined), estimate, refined)
 
 

@@ -8,11 +8,12 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from qjax.numerics.exact import divide
+from qjax.numerics.exact import divide, invert_power_of_two
+from qjax.numerics.formats import MX_FORMATS
 from qjax.numerics.grid import ends, snap
 from qjax.numerics.groups import Groups
 from qjax.numerics.qarray import check_arguments, given_parameters, rescale, rounding_noise
-from qjax.numerics.scales import find_range, scale_and_zero_point
+from qjax.numerics.scales import own_range, scale_and_zero_point
 from qjax.numerics.spec import Spec
 
 # A scale made from the largest value can put that value a rounding error past the top code.
@@ -40,14 +41,14 @@ def fake_quant(
 def _fake_quant(
     x: jax.Array,
     spec: Spec,
-    scale: ArrayLike | None,
-    zero_point: ArrayLike | None,
+    scale: jax.Array | None,
+    zero_point: jax.Array | None,
     key: jax.Array | None,
 ) -> jax.Array:
     groups = Groups(spec, x.shape)
     clips = scale is not None or spec.range_method in ("percentile", "mse")
     if scale is None:
-        scale, zero_point = scale_and_zero_point(*find_range(x, spec, keep_masks=True), spec)
+        scale, zero_point = scale_and_zero_point(*own_range(x, spec), spec)
         offset = None if spec.symmetric else zero_point.astype(jnp.float32)
     else:
         scale, offset = given_parameters(groups, scale, zero_point)
@@ -67,7 +68,11 @@ def _round_trip(
     zero_point: jax.Array | None,
     noise: jax.Array | None,
 ) -> jax.Array:
-    return rescale(snap(divide(x, scale), spec, zero_point, noise), scale, x.dtype)
+    if spec.format in MX_FORMATS and not clips:  # A power of two has an exact reciprocal.
+        y = x.astype(jnp.float32) * invert_power_of_two(scale)
+    else:
+        y = divide(x, scale)
+    return rescale(snap(y, spec, zero_point, noise), scale, x.dtype)
 
 
 def _round_trip_jvp(

@@ -9,7 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from qjax.numerics.exact import MANTISSA_BITS, floor_power_of_two, from_bits, to_bits
+from qjax.numerics.exact import (
+    MANTISSA_BITS,
+    floor_power_of_two,
+    from_bits,
+    invert_power_of_two,
+    to_bits,
+)
 
 # Takes real numbers to whole numbers. Every format rounds through one of these.
 Rounder = Callable[[jax.Array], jax.Array]
@@ -51,9 +57,8 @@ class Minifloat(Format):
         info = jnp.finfo(self.dtype)
         binade = to_bits(floor_power_of_two(y))
         smallest_normal = int(np.float32(info.smallest_normal).view(np.int32))
-        step = jnp.maximum(binade, smallest_normal) - (info.nmant << MANTISSA_BITS)
-        inverse_step = (254 << MANTISSA_BITS) - step
-        return rounder(y * from_bits(inverse_step)) * from_bits(step)
+        step = from_bits(jnp.maximum(binade, smallest_normal) - (info.nmant << MANTISSA_BITS))
+        return rounder(y * invert_power_of_two(step)) * step
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,6 +126,7 @@ FORMATS = {
 
 # Formats that also fix how scales are shared and stored: (element format, block size).
 BLOCK_FORMATS = {"mxfp8": ("e4m3", 32), "mxfp4": ("e2m1", 32), "nvfp4": ("e2m1", 16)}
+MX_FORMATS = ("mxfp8", "mxfp4")
 
 _DTYPE_NAMES = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2", "float4_e2m1fn": "e2m1"}
 

@@ -10,7 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from qjax.numerics.exact import MANTISSA_BITS, from_bits, to_bits
-from qjax.numerics.formats import FORMATS, Format
+from qjax.numerics.formats import FORMATS, MX_FORMATS, Format
 from qjax.numerics.qarray import QArray
 from qjax.numerics.spec import Spec
 
@@ -58,7 +58,7 @@ class PackedQArray:
 def pack(q: QArray) -> PackedQArray:
     """`q` in packed storage, with no loss. Its format must have at most 8 bits."""
     scale = q.scale
-    if q.spec.format in ("mxfp8", "mxfp4"):
+    if q.spec.format in MX_FORMATS:
         scale = (to_bits(scale) >> MANTISSA_BITS).astype(jnp.uint8)
     elif q.tensor_scale is not None:
         scale = FORMATS["e4m3"].encode(FORMATS["e4m3"].round(scale / q.tensor_scale, jnp.rint))

@@ -13,7 +13,7 @@ from qjax.numerics.checks import as_real, as_scale, as_zero_point
 from qjax.numerics.exact import TINY, divide
 from qjax.numerics.grid import snap
 from qjax.numerics.groups import Groups
-from qjax.numerics.scales import find_range, nvfp4_tensor_scale, scale_and_zero_point
+from qjax.numerics.scales import nvfp4_tensor_scale, own_range, scale_and_zero_point
 from qjax.numerics.spec import Spec
 
 
@@ -133,7 +133,7 @@ def _quantize(
 ) -> QArray:
     groups, tensor_scale = Groups(spec, x.shape), None
     if scale is None:
-        low, high = find_range(x, spec, keep_masks=True)
+        low, high = own_range(x, spec)
         scale, zero_point = scale_and_zero_point(low, high, spec)
         tensor_scale = nvfp4_tensor_scale(low, high) if spec.format == "nvfp4" else None
     scale, zero_point = given_parameters(groups, scale, None if spec.symmetric else zero_point)

@@ -1,5 +1,6 @@
 """From ranges to scales and zero points."""
 
+import dataclasses
 import functools
 import math
 
@@ -11,7 +12,7 @@ from jax.typing import ArrayLike
 
 from qjax.numerics import ranges
 from qjax.numerics.exact import HUGE, TINY, ceil_power_of_two, divide, floor_power_of_two
-from qjax.numerics.formats import FORMATS
+from qjax.numerics.formats import FORMATS, MX_FORMATS
 from qjax.numerics.grid import ends, snap
 from qjax.numerics.groups import Groups
 from qjax.numerics.spec import Spec
@@ -72,13 +73,20 @@ def find_range(x: jax.Array, spec: Spec, *, keep_masks: bool = False) -> ranges.
     return low.reshape(groups.scale_shape), high.reshape(groups.scale_shape)
 
 
+def own_range(x: jax.Array, spec: Spec) -> ranges.Range:
+    """The range that `x` is quantized in when no scale is given. Every finite value counts."""
+    if spec.range_method == "minmax" and spec.symmetric and spec.qmin == -spec.qmax:
+        spec = dataclasses.replace(spec, range_method="absmax")  # The same scale, in one reduction.
+    return find_range(x, spec, keep_masks=True)
+
+
 def _around_zero(low: ArrayLike, high: ArrayLike) -> ranges.Range:
     low, high = jnp.asarray(low, jnp.float32), jnp.asarray(high, jnp.float32)
     return jnp.clip(low, -HUGE, 0), jnp.clip(high, 0, HUGE)
 
 
 def _scale(low: jax.Array, high: jax.Array, spec: Spec) -> jax.Array:
-    if spec.format in ("mxfp8", "mxfp4"):
+    if spec.format in MX_FORMATS:
         # OCP Microscaling rounds down, so the largest values of a block may saturate.
         top_binade = 2.0 ** math.floor(math.log2(spec.qmax))
         scale = floor_power_of_two(jnp.maximum(-low, high)) / top_binade
@@ -117,7 +125,9 @@ def _least_squares(
             trial = (error((low, high)), low, high)
             return jax.tree.map(functools.partial(jnp.where, trial[0] < best[0]), trial, best), None
 
-        return lax.scan(keep_better, (jnp.full_like(start[0], np.inf), *start), steps)[0][1:]
+        return lax.scan(keep_better, (jnp.full_like(start[0], np.inf), *start), jnp.asarray(steps))[
+            0
+        ][1:]
 
     factors = (jnp.ones_like(full[0]), jnp.ones_like(full[1]))
     factors = search(factors, _COARSE_FACTORS, (1, 1))

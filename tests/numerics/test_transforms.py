@@ -92,11 +92,13 @@ def test_enabling_float64_changes_nothing(name):
 def test_division_off_the_cpu_is_correctly_rounded():
     scale = np.exp(5 * normal(2000))
     x = np.concatenate(
-        [near_ties(scale), np.tile(np.float32([0, np.inf, np.nan, 3e38]), (2000, 1))], 1
+        [near_ties(scale), np.tile(np.float32([np.nan, 0, -0.0, np.inf, 3e38]), (2000, 1))], 1
     )
     with np.errstate(over="ignore"):
         wanted = x / scale[:, None]
-    assert_array_equal(jax.jit(exact._refined_divide)(x, scale[:, None]), wanted)
+    found = np.asarray(jax.jit(exact._refined_divide)(x, scale[:, None]))
+    assert_array_equal(found, wanted)
+    assert_array_equal(np.signbit(found[x == 0]), np.signbit(x[x == 0]))
 
 
 @needs_gpu
