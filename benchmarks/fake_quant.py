@@ -90,10 +90,15 @@ def time_case(
         ),
         "eager": lambda fn: functools.partial(fn, x),
     }
-    return {
-        mode: median_seconds({name: modes[mode](fn) for name, fn in quantizers.items()}, rounds)
-        for mode in wanted
-    }
+    times = {}
+    for mode in wanted:
+        # Whatever runs after Qwix pays for freeing its temporaries, so a dummy goes first.
+        candidates = {"dummy": lambda: x * 2} | {
+            key: modes[mode](fn) for key, fn in quantizers.items()
+        }
+        times[mode] = median_seconds(candidates, rounds)
+        del times[mode]["dummy"]
+    return times
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """Differentiable quantization for JAX: what you train is what you ship, bit for bit."""
 
-from qjax import fixed_point, fp8, interop, lut, nnx
+from qjax import fixed_point, fp8, interop, linen, lut, nnx
 from qjax.errors import FileFormatError, NotCalibratedError, RecipeError, UnsupportedOpError
 from qjax.files import export, load
 from qjax.integer.model import IntegerModel
@@ -28,6 +28,7 @@ __all__ = [
     "fp8",
     "interop",
     "learned_fake_quant",
+    "linen",
     "load",
     "lut",
     "nnx",

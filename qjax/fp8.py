@@ -8,7 +8,8 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from qjax.numerics.checks import as_real, as_scale, check_choice
-from qjax.numerics.fake import fake_quant, straight_through
+from qjax.numerics.exact import straight_through
+from qjax.numerics.fake import fake_quant
 from qjax.numerics.formats import FORMATS, format_name
 from qjax.numerics.spec import Spec
 

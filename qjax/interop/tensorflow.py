@@ -109,7 +109,9 @@ def _quantize(
         codes = jnp.rint(x * divide(top, high))
     low, high = (jnp.where(reversed_range, jnp.nan, end) for end in (low, high))
     shape = () if spec.axis is None else (low.size,)
-    codes = jnp.clip(jnp.where(jnp.isnan(codes), 0, codes), *ends(spec, None))
+    codes = jnp.clip(
+        jnp.where(jnp.isnan(codes), 0, codes), float(spec.element.min), ends(spec, None)[1]
+    )
     return spec.element.encode(codes), low.reshape(shape), high.reshape(shape)
 
 

@@ -166,6 +166,8 @@ def _look_up(entries: jax.Array, codes: jax.Array) -> jax.Array:
     limits = jnp.iinfo(entries.dtype)
     if codes.dtype != entries.dtype:
         codes = jnp.minimum(codes, min(limits.max, jnp.iinfo(codes.dtype).max))
+    # A gather would keep the CPU from vectorizing whatever computes the codes.
+    codes = lax.platform_dependent(codes, cpu=lax.optimization_barrier, default=lambda same: same)
     index = jnp.maximum(codes.astype(jnp.int32), limits.min) - limits.min
     if limits.bits == 8:
         return take(entries, index)

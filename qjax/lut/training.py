@@ -7,7 +7,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from qjax.lut.table import STRIDES, Source, build, function, table_spec, take
 from qjax.numerics.checks import as_real
-from qjax.numerics.fake import fake_quant, straight_through
+from qjax.numerics.exact import straight_through
+from qjax.numerics.fake import fake_quant
 from qjax.numerics.qarray import QArray, dequantize, quantize
 
 

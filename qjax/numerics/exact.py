@@ -71,3 +71,12 @@ def _split(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Two parts of 12 significant bits each, so that float32 holds any product of parts."""
     high = from_bits(to_bits(x) & -(2**12))
     return high, x - high
+
+
+@jax.custom_jvp
+def straight_through(value: jax.Array, surrogate: jax.Array) -> jax.Array:
+    """Exactly `value`, with the derivatives of `surrogate`."""
+    return value
+
+
+straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), tangents[1]))

@@ -96,12 +96,3 @@ def _round_trip_jvp(
 
 
 _round_trip.defjvp(_round_trip_jvp, symbolic_zeros=True)
-
-
-@jax.custom_jvp
-def straight_through(value: jax.Array, surrogate: jax.Array) -> jax.Array:
-    """Exactly `value`, with the derivatives of `surrogate`."""
-    return value
-
-
-straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), tangents[1]))

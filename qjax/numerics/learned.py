@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from qjax.numerics.checks import as_real, as_scale
-from qjax.numerics.fake import fake_quant, straight_through
+from qjax.numerics.exact import straight_through
+from qjax.numerics.fake import fake_quant
 from qjax.numerics.groups import Groups
 from qjax.numerics.spec import Spec
 

@@ -10,7 +10,8 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from qjax.numerics.checks import as_real, as_scale, as_zero_point
-from qjax.numerics.exact import TINY, divide
+from qjax.numerics.exact import TINY, ceil_power_of_two, divide, straight_through
+from qjax.numerics.formats import MX_FORMATS
 from qjax.numerics.grid import snap
 from qjax.numerics.groups import Groups
 from qjax.numerics.scales import nvfp4_tensor_scale, own_range, scale_and_zero_point
@@ -105,12 +106,15 @@ def given_parameters(
     scale = groups.conform("scale", scale).astype(jnp.float32)
     # An optimizer may carry a learned scale through zero, and nothing can raise on a tracer.
     scale = jnp.abs(scale)
-    scale = scale + lax.stop_gradient(jnp.where(scale < TINY, TINY, 0))
+    valid = jnp.maximum(lax.stop_gradient(scale), TINY)
+    if groups.spec.power_of_two or groups.spec.format in MX_FORMATS:
+        valid = jnp.where(valid < 2.0**127, ceil_power_of_two(valid), jnp.minimum(valid, 2.0**127))
+    scale = straight_through(valid, scale)
     if zero_point is None:
         return scale, None
     zero_point = groups.conform("zero_point", zero_point).astype(jnp.float32)
     whole = jnp.clip(jnp.rint(zero_point), float(groups.spec.element.min), float(groups.spec.qmax))
-    return scale, lax.stop_gradient(whole) + (zero_point - lax.stop_gradient(zero_point))
+    return scale, straight_through(whole, zero_point)
 
 
 def rounding_noise(key: jax.Array | None, groups: Groups) -> jax.Array | None:

@@ -22,7 +22,7 @@ MASK_MAGNITUDE = 9e29
 
 def usable(x: jax.Array) -> jax.Array:
     """Where `x` holds data: not NaN, not infinite, and not a mask value."""
-    limit = min(MASK_MAGNITUDE, float(jnp.finfo(x.dtype).max))
+    limit = float(jnp.finfo(x.dtype).max) if x.dtype == jnp.float16 else MASK_MAGNITUDE
     return jnp.abs(x.astype(jnp.float32)) < limit
 
 

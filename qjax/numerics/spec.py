@@ -29,7 +29,7 @@ class Spec:
         other axes, as in ONNX. A tuple, with a size for each of `axis`, gives tiles.
       symmetric: the zero point is 0. The default for all formats but the unsigned integers.
       narrow: leave out the lowest code. The default for symmetric signed integers.
-      power_of_two: round each computed scale up to a power of two.
+      power_of_two: round each scale up to a power of two.
       rounding: where ties go: to "even" or "away" from zero.
       range_method: "minmax", "absmax", "percentile", or "mse" for the least squared error.
       percentile: for "percentile", the share of values on each side that is not clipped.

@@ -165,6 +165,7 @@ def test_the_lowest_code_is_used_when_it_is_allowed():
 def test_power_of_two_scales_round_up():
     q = quantize(jnp.array([[127.0], [127.1], [0.3]]), Spec("int8", 0, power_of_two=True))
     assert q.scale.ravel().tolist() == [1, 2, 2**-8]
+    assert quantize(normal(32), Spec("mxfp4"), scale=0.3).scale == 0.5
 
 
 def test_non_finite_values_do_not_set_the_scale():
