@@ -4,7 +4,7 @@ import fnmatch
 import os
 import pathlib
 from collections.abc import Collection, Hashable, Sequence
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, get_args
 
 import pydantic
 import yaml
@@ -21,9 +21,10 @@ _PRESETS = next(p for p in (_PACKAGE / "configs", _PACKAGE.parent / "configs") i
 
 def _one_of(choices: Any) -> pydantic.BeforeValidator:
     def check(value: object) -> object:
-        value = value.lower() if isinstance(value, str) else value
-        check_choice("value", value, get_args(choices))
-        return value
+        if not isinstance(value, str):
+            raise ValueError(f"Expected one of: {', '.join(get_args(choices))}.")
+        check_choice("value", value.lower(), get_args(choices))
+        return value.lower()
 
     return pydantic.BeforeValidator(check)
 
@@ -75,13 +76,20 @@ class Rule(_Section, frozen=True):
 class Recipe(_Section, frozen=True):
     """An ordered list of rules. Each layer follows the first one that matches it."""
 
-    version: Literal[1] = 1
+    version: int = pydantic.Field(1, ge=1, le=1)
     target: Annotated[_Target, _one_of(_Target)] = "integer"
     range_momentum: float = pydantic.Field(0.99, ge=0, le=1)
     rules: tuple[Rule, ...]
 
+    @pydantic.field_validator("range_momentum", mode="before")
     @classmethod
-    def load(cls, source: "str | os.PathLike[str] | Recipe") -> "Self | Recipe":
+    def _refuse_booleans(cls, value: object) -> object:
+        if isinstance(value, bool):  # YAML reads "off" as false, which would pass for 0.
+            raise ValueError("Expected a number from 0 to 1.")
+        return value
+
+    @classmethod
+    def load(cls, source: "str | os.PathLike[str] | Recipe") -> "Recipe":
         """The recipe for a preset name or the path of a YAML file."""
         if isinstance(source, Recipe):
             return source
@@ -90,7 +98,9 @@ class Recipe(_Section, frozen=True):
         path = pathlib.Path(source)
         try:
             if isinstance(source, str) and source == path.stem:
-                check_choice("preset", source.lower(), sorted(p.stem for p in _PRESETS.glob("*.yaml")))
+                check_choice(
+                    "preset", source.lower(), sorted(p.stem for p in _PRESETS.glob("*.yaml"))
+                )
                 path = _PRESETS / f"{source.lower()}.yaml"
             return cls.model_validate(_read_yaml(path))
         except pydantic.ValidationError as error:
@@ -128,7 +138,9 @@ class _Loader(yaml.SafeLoader):
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.value in seen:
-                raise ValueError(f"The key {key.value!r} on line {key.start_mark.line + 1} is repeated.")
+                raise ValueError(
+                    f"The key {key.value!r} on line {key.start_mark.line + 1} is repeated."
+                )
             seen.add(key.value if isinstance(key, yaml.ScalarNode) else None)
         return super().construct_mapping(node, deep)
 

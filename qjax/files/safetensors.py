@@ -59,7 +59,10 @@ def decode(path: pathlib.Path) -> IntegerModel:
         with safetensors.safe_open(path, "numpy") as file:
             document = _read_document(file.metadata() or {})
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if _checksum(json.dumps(document["graph"], separators=(",", ":")), tensors) != document["sha256"]:
+        if (
+            _checksum(json.dumps(document["graph"], separators=(",", ":")), tensors)
+            != document["sha256"]
+        ):
             raise FileFormatError("it is damaged: its contents do not match their checksum.")
         return _build(document["graph"], tensors)
     except FileFormatError:
@@ -86,7 +89,11 @@ def _read_document(metadata: Mapping[str, str]) -> dict[str, Any]:
 
 def _build(description: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> IntegerModel:
     nodes = tuple(
-        Node(node["name"], _OPS[node["op"]].validate_python(node["attributes"]), tuple(node["inputs"]))
+        Node(
+            node["name"],
+            _OPS[node["op"]].validate_python(node["attributes"]),
+            tuple(node["inputs"]),
+        )
         for node in description["nodes"]
     )
     inputs, outputs = (_PORTS.validate_python(description[key]) for key in ("inputs", "outputs"))

@@ -32,14 +32,16 @@ def convert(
     constants = {}
     for node in graph.nodes:
         if isinstance(node.op, ops.Weighted) and not all(finite[node.name].values()):
-            raise ValueError(f"The weights, bias or batch norm of {node.name!r} hold NaN or infinity.")
+            raise ValueError(
+                f"The weights, bias or batch norm of {node.name!r} hold NaN or infinity."
+            )
         site = numbers.site(node)
         constants[node.name] = site.constants | node.op.describe(site)
         if not np.all(constants[node.name].get("weight_scale", 1) >= TINY):
             raise ValueError(f"The input and output ranges of {node.name!r} are too far apart.")
 
     graph = _simplify(graph, Quantization(numbers.grids, constants))
-    grids = {part.name: numbers.grids[part.name] for part in (*graph.inputs, *graph.nodes)}
+    grids = {name: numbers.grids[name] for name in graph.tensor_names}
     constants = {node.name: constants[node.name] for node in graph.nodes if constants[node.name]}
     return graph, jax.device_put(Quantization(grids, constants))
 
@@ -62,7 +64,9 @@ def _lift_for_any_batch(
     except Exception:  # The user's code can refuse another batch size in any way.
         return lifted, lifted.graph
 
-    nodes = [_for_any_batch(*pair) for pair in zip(first.graph.nodes, second.graph.nodes, strict=False)]
+    nodes = [
+        _for_any_batch(*pair) for pair in zip(first.graph.nodes, second.graph.nodes, strict=False)
+    ]
     outputs = [
         dataclasses.replace(port, shape=own.shape)
         for port, own in zip(first.graph.outputs, lifted.graph.outputs, strict=True)

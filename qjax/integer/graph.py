@@ -39,6 +39,10 @@ class Graph:
     any_batch: bool = False  # Whether the inputs' first axis may have any length.
 
     @property
+    def tensor_names(self) -> list[str]:
+        return [port.name for port in self.inputs] + [node.name for node in self.nodes]
+
+    @property
     def range_names(self) -> list[str]:
         """The tensors whose range is observed."""
         observed = [node.name for node in self.nodes if node.op.has_range]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from qjax.kernels.gradients import replace_value
 from qjax.numerics import QArray, Spec, dequantize, quantize
 
 ACTIVATIONS = Spec("int8", symmetric=False)
@@ -21,7 +22,10 @@ class Grid(NamedTuple):
         return quantize(x, ACTIVATIONS, scale=self.scale, zero_point=self.zero_point).codes
 
     def dequantize(self, codes: jax.typing.ArrayLike) -> jax.Array:
-        return dequantize(QArray(jnp.asarray(codes), self.scale, self.zero_point, ACTIVATIONS))
+        return dequantize(self.attach(codes))
+
+    def attach(self, codes: jax.typing.ArrayLike) -> QArray:
+        return QArray(jnp.asarray(codes), self.scale, self.zero_point, ACTIVATIONS)
 
     def centre(self, codes: jax.Array) -> jax.Array:
         return codes.astype(jnp.int32) - self.zero_point
@@ -39,16 +43,3 @@ def straight_through(y: jax.Array, codes: jax.Array, grid: Grid) -> Signal:
     low, high = ((edge - grid.zero_point) * grid.scale for edge in (LOWEST - 0.5, HIGHEST + 0.5))
     inside = jnp.where((y >= low) & (y <= high), y, 0)
     return Signal(replace_value(inside, grid.dequantize(codes)), codes)
-
-
-@jax.custom_jvp
-def replace_value(tangent_from: jax.Array, value: jax.Array) -> jax.Array:
-    """`value`, with the derivatives of `tangent_from`, whose own value XLA need not compute."""
-    return value
-
-
-@replace_value.defjvp
-def _replace_value_jvp(
-    primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
-) -> tuple[jax.Array, jax.Array]:
-    return replace_value(*primals), tangents[0]

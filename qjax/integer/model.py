@@ -85,7 +85,8 @@ class IntegerModel:
 
     def __repr__(self) -> str:
         inputs, outputs = (
-            ", ".join(map(self._describe, ports)) for ports in (self.graph.inputs, self.graph.outputs)
+            ", ".join(map(self._describe, ports))
+            for ports in (self.graph.inputs, self.graph.outputs)
         )
         return f"IntegerModel({inputs} -> {outputs}, {len(self.graph.nodes)} ops)"
 

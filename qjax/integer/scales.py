@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from qjax.integer.graph import Graph, Node
 from qjax.integer.grid import ACTIVATIONS, HIGHEST, LOWEST, Grid
@@ -76,28 +75,39 @@ def choose_grids(graph: Graph, ranges: Mapping[str, jax.Array]) -> dict[str, Gri
     groups = _Groups()
     for node in graph.nodes:
         groups.join(node.name, node.inputs if node.op.keeps_grid else ())
-    names = graph.range_names
-    slots = {group: slot for slot, group in enumerate(dict.fromkeys(map(groups.of, names)))}
-    tensors = [port.name for port in graph.inputs] + [node.name for node in graph.nodes]
-    slot_of = {name: slots[groups.of(name)] for name in tensors}
-
-    # The barrier keeps XLA from folding constant ranges by other rules than traced ones.
-    low, high = jax.lax.optimization_barrier(jnp.stack([ranges[name] for name in names])).T
-    members, zeros = np.array([slot_of[name] for name in names]), jnp.zeros(len(slots), low.dtype)
-    low, high = zeros.at[members].min(low), zeros.at[members].max(high)
-    natural, _ = scale_and_zero_point(low, high, ACTIVATIONS)
-    scales = list(jnp.where(low < high, jnp.maximum(natural, _MIN_SCALE), _UNUSED_SCALE))
+    members = collections.defaultdict(list)
+    for name in graph.range_names:
+        members[groups.of(name)].append(ranges[name])
+    # Each group is worked out alone, not in one vector: XLA then compiles equal layers once.
+    lows, scales = {}, {}
+    for group, its_ranges in members.items():
+        lows[group], scales[group] = _cover(its_ranges)
 
     binary = [
-        (node.op, *(slot_of[name] for name in (*node.inputs, node.name)))
+        (node.op, [groups.of(name) for name in (*node.inputs, node.name)])
         for node in graph.nodes
         if isinstance(node.op, Binary)
     ]
-    for op, a, b, out in binary:
+    for op, (a, b, out) in binary:
         scales[out] = jnp.maximum(scales[out], op.least_output_scale(scales[a], scales[b]))
-    for op, a, b, out in reversed(binary):
+    for op, (a, b, out) in reversed(binary):
         scales[a], scales[b] = op.portable_input_scales(scales[a], scales[b], scales[out])
 
-    zero_points = jnp.clip(LOWEST + jnp.rint(divide(-low, jnp.stack(scales))), LOWEST, HIGHEST)
-    grids = list(map(Grid, scales, zero_points.astype(jnp.int32)))
-    return {name: grids[slot] for name, slot in slot_of.items()}
+    grids = {group: _grid(lows[group], scale) for group, scale in scales.items()}
+    return {name: grids[groups.of(name)] for name in graph.tensor_names}
+
+
+@jax.jit
+def _cover(ranges: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """The low end and the least scale of a grid that holds these ranges and zero."""
+    # The barrier keeps XLA from folding constant ranges by other rules than traced ones.
+    lows, highs = zip(*jax.lax.optimization_barrier(ranges), strict=True)
+    low, high = jnp.min(jnp.stack(lows), initial=0), jnp.max(jnp.stack(highs), initial=0)
+    scale, _ = scale_and_zero_point(low, high, ACTIVATIONS)
+    return low, jnp.where(low < high, jnp.maximum(scale, _MIN_SCALE), _UNUSED_SCALE)
+
+
+@jax.jit
+def _grid(low: jax.Array, scale: jax.Array) -> Grid:
+    zero_point = jnp.clip(LOWEST + jnp.rint(divide(-low, scale)), LOWEST, HIGHEST)
+    return Grid(scale, zero_point.astype(jnp.int32))

@@ -11,10 +11,11 @@ from jax import lax
 
 from qjax.integer import ops
 from qjax.integer.graph import Node, Quantization
-from qjax.integer.grid import Grid, Signal, replace_value, straight_through
+from qjax.integer.grid import Grid, Signal, straight_through
 from qjax.integer.lifting import Lifted
 from qjax.integer.scales import choose_grids
 from qjax.integer.schedule import Step
+from qjax.kernels.gradients import replace_value
 from qjax.numerics import ranges
 from qjax.tracing.constants import RepeatableEvaluator
 from qjax.tracing.program import Evaluator, Program, Value

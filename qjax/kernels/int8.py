@@ -10,6 +10,8 @@ from qjax.kernels.windows import MAX_UNROLLED_TAPS, Window
 
 # Sums of up to this many products stay below 2^24, where float32 is exact.
 _FLOAT32_TERMS = 2**24 // (128 * 127)
+_THIN = 8  # Fewer input channels than this leave int8 kernels mostly idle.
+_ALIGNMENT = 16
 
 
 def matmul(x: jax.Array, weights: jax.Array) -> jax.Array:
@@ -23,26 +25,24 @@ def conv(padded: jax.Array, weights: jax.Array, window: Window) -> jax.Array:
     if channels == 1 and window.taps <= MAX_UNROLLED_TAPS:
         return depthwise(padded, weights, window, jnp.int32)
 
-    fits_float32 = window.taps * channels <= _FLOAT32_TERMS
+    if channels == padded.shape[3] < _THIN and window.size[1] > 1:
+        return conv(*_widen_channels(padded, weights, window))
+
     direct = functools.partial(convolve, window=window, dtype=jnp.int32)
     by_patches = functools.partial(_conv_by_patches, window=window)
 
-    def through_float32(operands: jax.typing.DTypeLike, x: jax.Array, w: jax.Array) -> jax.Array:
-        x, w = x.astype(operands), w.astype(operands)
+    def by_cudnn(x: jax.Array, w: jax.Array) -> jax.Array:
         return convolve(x, w, window, jnp.float32).astype(jnp.int32)
 
-    # The CPU's int8 convolution is slower than float32 on a few channels.
-    cpu = functools.partial(through_float32, jnp.float32)
-    # cuDNN's has a float32 result, and takes only ungrouped channels in multiples of four.
-    cuda = functools.partial(through_float32, jnp.int8)
-    suits_cudnn = channels == padded.shape[3] and channels % 4 == weights.shape[3] % 4 == 0
+    # cuDNN's int8 convolution has a float32 result, and takes ungrouped channels in fours.
+    suits_cudnn = (
+        window.taps * channels <= _FLOAT32_TERMS
+        and channels == padded.shape[3]
+        and channels % 4 == weights.shape[3] % 4 == 0
+    )
+    cuda = by_cudnn if suits_cudnn else by_patches
     return lax.platform_dependent(
-        padded,
-        weights,
-        cpu=cpu if fits_float32 and channels < 8 else direct,
-        cuda=cuda if fits_float32 and suits_cudnn else by_patches,
-        tpu=direct,
-        default=by_patches,
+        padded, weights, cpu=direct, tpu=direct, cuda=cuda, default=by_patches
     )
 
 
@@ -75,17 +75,30 @@ def convolve(
     )
 
 
+def _widen_channels(
+    padded: jax.Array, weights: jax.Array, window: Window
+) -> tuple[jax.Array, jax.Array, Window]:
+    """The same convolution with the window's width moved into the channels, which fill vectors."""
+    rows = jnp.concatenate(window.along(padded, 1), -1)
+    weights = weights.reshape(window.size[0], 1, -1, weights.shape[3])
+    column = Window((window.size[0], 1), (window.strides[0], 1), dilation=(window.dilation[0], 1))
+    return _aligned(rows, 3), _aligned(weights, 2), column
+
+
+def _aligned(x: jax.Array, *axes: int) -> jax.Array:
+    widths = [(0, -size % _ALIGNMENT if axis in axes else 0) for axis, size in enumerate(x.shape)]
+    return jnp.pad(x, widths)
+
+
 def _conv_by_patches(padded: jax.Array, weights: jax.Array, window: Window) -> jax.Array:
     patches, (*_, channels, outputs) = window.patches(padded), weights.shape
     groups = padded.shape[3] // channels
     if groups == 1:
         return matmul(patches, weights.reshape(-1, outputs))
-    return jnp.einsum(
-        "nhwtgc,tcgo->nhwgo",
-        patches.reshape(*patches.shape[:3], window.taps, groups, channels),
-        weights.reshape(window.taps, channels, groups, -1),
-        preferred_element_type=jnp.int32,
-    ).reshape(*patches.shape[:3], outputs)
+    rows = patches.reshape(-1, window.taps, groups, channels).transpose(2, 0, 1, 3)
+    matrices = weights.reshape(-1, groups, outputs // groups).transpose(1, 0, 2)
+    sums = jax.vmap(matmul)(rows.reshape(*rows.shape[:2], -1), matrices)
+    return sums.transpose(1, 0, 2).reshape(*patches.shape[:3], outputs)
 
 
 def _matmul(x: jax.Array, weights: jax.Array) -> jax.Array:
@@ -93,6 +106,8 @@ def _matmul(x: jax.Array, weights: jax.Array) -> jax.Array:
 
 
 def _matmul_cuda(x: jax.Array, weights: jax.Array) -> jax.Array:
+    # XLA's int8 matmul gives wrong sums on an H100 when their length is no multiple of four.
+    x, weights = _aligned(x, x.ndim - 1), _aligned(weights, 0)
     # Tensor cores want the summed axis last in both operands. Behind a barrier on the flattened
     # codes, XLA cannot fold the transpose into a slower matmul.
     transposed = lax.optimization_barrier(weights.T.ravel()).reshape(weights.shape[::-1])

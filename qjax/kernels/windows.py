@@ -55,7 +55,9 @@ class Window:
         """[N, H, W, taps * C]: each window's contents, in the order of HWIO weights."""
         return jnp.concatenate(self.along(jnp.concatenate(self.along(padded, 1), -1), 0), -1)
 
-    def reduce(self, padded: jax.Array, combine: Callable[..., jax.Array], initial: Any) -> jax.Array:
+    def reduce(
+        self, padded: jax.Array, combine: Callable[..., jax.Array], initial: Any
+    ) -> jax.Array:
         initial = np.asarray(initial, padded.dtype)
         if padded.shape[1:3] == self.size:
             return lax.reduce(padded, initial, combine, (1, 2))[:, None, None]

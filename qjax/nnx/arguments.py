@@ -43,7 +43,9 @@ class Arguments(NamedTuple):
 def split(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
     for name, value in kwargs.items():
         if _Slot.INPUT in _slots(value):
-            raise TypeError(f"The keyword argument {name!r} holds an array. Pass inputs by position.")
+            raise TypeError(
+                f"The keyword argument {name!r} holds an array. Pass inputs by position."
+            )
     holding = tuple(arg for arg in args if _Slot.INPUT in _slots(arg))
     if not holding or any(slot is not _Slot.INPUT for slot in _slots(holding)):
         raise TypeError(

@@ -40,7 +40,9 @@ def calibrate(model: nnx.Module, batches: Iterable[Any], *, progress: bool = Tru
     console = Console(stderr=True)
     hidden = not (progress and console.is_terminal)
     total = operator.length_hint(batches) or None
-    for batch in track(batches, "Calibrating", total, console=console, transient=True, disable=hidden):
+    for batch in track(
+        batches, "Calibrating", total, console=console, transient=True, disable=hidden
+    ):
         given = arguments.split(spread(batch), {})
         check_inputs(own.setup, given)
         # Waiting keeps a lazy source of batches from running ahead and filling the memory.
@@ -49,7 +51,9 @@ def calibrate(model: nnx.Module, batches: Iterable[Any], *, progress: bool = Tru
         raise ValueError("calibrate got no batches. Was the iterator used up already?")
     for name, (low, high) in jax.device_get(ranges).items():
         if not low <= high:
-            raise ValueError(f"Calibration saw no finite value in {name!r}. Check data and weights.")
+            raise ValueError(
+                f"Calibration saw no finite value in {name!r}. Check data and weights."
+            )
     own.write(ranges)
     own.calibrated = True
 

@@ -71,7 +71,10 @@ def check_known_when_run(values: Ranges) -> Ranges:
 
 
 def moving_average(current: Ranges, observed: Ranges, momentum: float) -> Ranges:
-    """The ranges in `observed`, moved there from `current` by `1 - momentum`."""
-    old, new = (jnp.stack([part[name] for name in observed]).T for part in (current, observed))
-    moved = ranges.moving_average((old[0], old[1]), (new[0], new[1]), momentum)
-    return dict(zip(observed, jnp.stack(moved, 1), strict=True))
+    """`current`, with each range that was observed moved towards that by `1 - momentum`."""
+    return current | {name: _move(current[name], seen, momentum) for name, seen in observed.items()}
+
+
+@jax.jit
+def _move(current: jax.Array, seen: jax.Array, momentum: float) -> jax.Array:
+    return jnp.stack(ranges.moving_average(tuple(current), tuple(seen), momentum))

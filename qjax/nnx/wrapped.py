@@ -4,7 +4,7 @@ import functools
 import inspect
 import os
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -37,7 +37,9 @@ def wrap(
     if not isinstance(model, nnx.Module) or not callable(model):
         raise TypeError(f"wrap takes an nnx.Module that can be called; got {type(model).__name__}.")
     if hasattr(model, "qjax"):
-        raise TypeError("The model is wrapped already, or has an attribute named `qjax` of its own.")
+        raise TypeError(
+            "The model is wrapped already, or has an attribute named `qjax` of its own."
+        )
     given = arguments.split(spread(example[0]) if len(example) == 1 else example, options)
     shapes = tuple(
         jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) for x in given.inputs
@@ -50,7 +52,7 @@ def wrap(
     # With arrays of its own, the copy can be donated to a training step and leave `model` whole.
     graphdef, variables = nnx.split(model)
     copy = jax.tree.map(lambda x: x.copy() if isinstance(x, jax.Array) else x, variables)
-    wrapped = nnx.merge(graphdef, copy)
+    wrapped: Any = nnx.merge(graphdef, copy)
     is_pytree = not jax.tree_util.all_leaves([model])
     object.__setattr__(wrapped, "__class__", _wrapped_class(type(model), is_pytree))
     wrapped.qjax = Quantizer(setup, graph.range_names, _is_in_eval_mode(model))
@@ -86,7 +88,7 @@ def _quantized_call(self: Any, *args: Any, **kwargs: Any) -> Any:
         quantizer.check_known(ranges)
         checked = True
     captured, state = capture(own.setup, self, given.rngs)
-    output, changed, ranges = _call(
+    (output, changed), ranges = _call(
         captured, given.signature, frozen, checked, state + given.keys, given.inputs, ranges
     )
     if changed:
@@ -104,25 +106,26 @@ def _call(
     state: list[jax.Array],
     inputs: list[jax.Array],
     ranges: Ranges,
-) -> tuple[Any, nnx.State, Ranges]:
+) -> tuple[tuple[Any, nnx.State], Ranges]:
+    """The output with the state that changed, and the ranges that moved."""
     lifted = captured.lift(state, inputs, ranges)
     program = captured.trace(signature, state, inputs)
     steps = schedule(lifted, program, captured.parameters)
     simulate = functools.partial(Simulation, lifted, program, steps)
     if frozen:
         ranges = ranges if checked else quantizer.check_known_when_run(ranges)
-        return *simulate(state, inputs, ranges).result, {}
+        return simulate(state, inputs, ranges).result, {}
 
     def first_ranges(ranges: Ranges) -> Ranges:
         observed = simulate(*lax.stop_gradient((state, inputs)), None).observed
-        return ranges | quantizer.moving_average(ranges, observed, 1.0)
+        return quantizer.moving_average(ranges, observed, 1.0)
 
     ranges = lax.stop_gradient(ranges)
     if not checked:
         ranges = lax.cond(quantizer.all_known(ranges), lambda known: known, first_ranges, ranges)
     run = simulate(state, inputs, ranges)
     momentum = captured.setup.recipe.range_momentum
-    return *run.result, ranges | quantizer.moving_average(ranges, run.observed, momentum)
+    return run.result, quantizer.moving_average(ranges, run.observed, momentum)
 
 
 @functools.cache

@@ -25,10 +25,15 @@ class Alignment:
 
 def align(reference: Program, program: Program, parameters: frozenset[int]) -> Alignment:
     """Aligns `program` with the eval-mode `reference`. `parameters` indexes the trained state."""
+    in_statistics: dict[Value, frozenset[int]] = {}
+
+    def parameters_of(value: Value) -> frozenset[int]:
+        return in_statistics.get(value, value.leaves & parameters)
+
     candidates = collections.defaultdict(list)
     for equation in reference.equations:
         if equation.activations:
-            key = _key(equation, lambda v: v if v.is_activation else None, parameters)
+            key = _key(equation, lambda v: v if v.is_activation else None, parameters_of)
             candidates[key].append(equation)
 
     found = Alignment(dict(zip(program.inputs, reference.inputs, strict=True)), set(), set())
@@ -36,8 +41,11 @@ def align(reference: Program, program: Program, parameters: frozenset[int]) -> A
     for equation in program.equations:
         twins = [found.twins[value] for value in equation.inputs if value in found.twins]
         if not twins:
+            if equation.activations:  # Batch norm multiplies its statistics by its own scale.
+                used = frozenset().union(*map(parameters_of, equation.inputs))
+                in_statistics.update(dict.fromkeys(equation.outputs, used))
             continue
-        key = _key(equation, found.twins.get, parameters)
+        key = _key(equation, found.twins.get, parameters_of)
         if matches := candidates.get(key):
             match = matches[min(seen[key], len(matches) - 1)]
             seen[key] += 1
@@ -56,14 +64,16 @@ def align(reference: Program, program: Program, parameters: frozenset[int]) -> A
 
 
 def _key(
-    equation: Equation, twin_of: Callable[[Value], Value | None], parameters: frozenset[int]
+    equation: Equation,
+    twin_of: Callable[[Value], Value | None],
+    parameters_of: Callable[[Value], frozenset[int]],
 ) -> Hashable:
     def operand(value: Value) -> Hashable:
         if (twin := twin_of(value)) is not None:
             return twin
         if value.shape == () and isinstance(value.literal, int | float | np.generic | np.ndarray):
             return repr(float(value.literal))
-        return value.shape, value.leaves & parameters, value.is_random
+        return value.shape, parameters_of(value), value.is_random
 
     # Jaxprs and functions among the parameters are new objects in every trace.
     params = tuple(

@@ -85,7 +85,7 @@ def trace(function: Callable[..., Any], state: Sequence[Any], inputs: Sequence[A
         value.leaves = frozenset(() if value.is_activation else (index,))
     equations: list[Equation] = []
     outputs = _flatten(jaxpr, arguments, equations, None)
-    result = jax.tree.structure(shapes).unflatten(outputs)
+    result = jax.tree.unflatten(jax.tree.structure(shapes), outputs)
     return Program(arguments[: len(state)], arguments[len(state) :], equations, result)
 
 

@@ -22,7 +22,9 @@ def random_conv(rng, shape, rngs):
     channels, spatial = shape[-1], len(shape) - 2
     groups = pick(rng, [1, 1, channels, 2 if channels % 2 == 0 else 1])
     outputs = groups * int(rng.integers(1, 3 if groups > 2 else 9))
-    padding = pick(rng, ["SAME", "SAME", tuple((int(rng.integers(2, 5)), 2) for _ in range(spatial))])
+    padding = pick(
+        rng, ["SAME", "SAME", tuple((int(rng.integers(2, 5)), 2) for _ in range(spatial))]
+    )
     layers = [
         nnx.Conv(
             channels,
@@ -73,8 +75,8 @@ class Join(nnx.Module):
 
     def __call__(self, earlier, x):
         if not self.same:
-            means = self.fit(earlier.mean(range(1, earlier.ndim - 1)))
-            earlier = jnp.expand_dims(means, range(1, x.ndim - 1))
+            means = self.fit(earlier.mean(tuple(range(1, earlier.ndim - 1))))
+            earlier = means.reshape(len(x), *[1] * (x.ndim - 2), -1)
         if self.kind == "concat":
             return jnp.concatenate([x, jnp.broadcast_to(earlier, x.shape)], -1)
         return {"add": jnp.add, "sub": jnp.subtract, "mul": jnp.multiply}[self.kind](x, earlier)
@@ -124,4 +126,6 @@ def test_random_networks_give_the_same_bits_everywhere(seed, tmp_path):
     wrapped(*inputs)
     wrapped.eval()
     # Wider than in calibration, so that some codes saturate.
-    assert_same_bits(wrapped, tmp_path, *(1.3 * normal(*shape, seed=99 + i) for i, shape in enumerate(shapes)))
+    assert_same_bits(
+        wrapped, tmp_path, *(1.3 * normal(*shape, seed=99 + i) for i, shape in enumerate(shapes))
+    )

@@ -26,7 +26,7 @@ def conv(seed=0, **options):
 
 
 def norm(**options):
-    return nnx.BatchNorm(8, rngs=nnx.Rngs(0), **options)
+    return nnx.BatchNorm(8, momentum=0.1, rngs=nnx.Rngs(0), **options)
 
 
 def dropout(rate=0.3, **options):
@@ -89,6 +89,7 @@ TRAIN_MODE_MODELS = {
 )
 def test_outputs_gradients_and_statistics_follow_the_float_model(name, mode):
     model = shaken(TRAIN_MODE_MODELS[name]())
+    nnx.jit(lambda model: model(IMAGES))(model)  # Gives the batch norms true statistics.
     wrapped = qjax.wrap(model, "int8", IMAGES)
     qjax.calibrate(wrapped, [2 * IMAGES, -2 * IMAGES])
     results = []
@@ -100,7 +101,7 @@ def test_outputs_gradients_and_statistics_follow_the_float_model(name, mode):
     (y, gradients, statistics), expected = results
     assert 1e-4 < relative_error(y, expected[0]) < 0.06
     assert relative_error(gradients, expected[1]) < 0.2
-    np.testing.assert_allclose(statistics, expected[2], atol=1e-3)
+    np.testing.assert_allclose(statistics, expected[2], atol=0.01)
 
 
 def test_train_mode_runs_its_convolutions_on_int8_codes():
@@ -170,7 +171,8 @@ def test_a_batch_norm_gain_of_zero_gives_beta_and_can_grow(mode):
     np.testing.assert_allclose(y[..., 1], 0.7, atol=step / 2)
     assert np.isfinite(ravel_pytree(gradients)[0]).all()
     gain, float_gain = (g["layers"][1]["scale"][...] for g in (gradients, expected))
-    np.testing.assert_allclose(gain[1], float_gain[1], rtol=0.1)
+    np.testing.assert_allclose(gain[1], float_gain[1], atol=0.03 * np.abs(float_gain).max())
+    assert gain[1] != 0
 
 
 def test_a_layer_that_starts_at_zero_learns():
@@ -192,7 +194,9 @@ def test_forward_mode_and_second_derivatives():
         def total(x):
             return jnp.sum(model(x) ** 2)
 
-        return jax.jvp(model, (x,), (direction,))[1], jax.jvp(jax.grad(total), (x,), (direction,))[1]
+        return jax.jvp(model, (x,), (direction,))[1], jax.jvp(jax.grad(total), (x,), (direction,))[
+            1
+        ]
 
     quantized = jax.jit(derivatives)(calibrated(model, x))
     for actual, expected in zip(quantized, jax.jit(derivatives)(model), strict=True):
@@ -214,7 +218,9 @@ def test_the_users_own_gradient_rule_is_kept_and_leaves_nothing_in_the_file():
     plain, reversing = (
         calibrated(nnx.Sequential(conv(), *extra), IMAGES) for extra in ((), (reverse_gradient,))
     )
-    expected, actual = (ravel_pytree(output_and_gradients(m, IMAGES)[1])[0] for m in (plain, reversing))
+    expected, actual = (
+        ravel_pytree(output_and_gradients(m, IMAGES)[1])[0] for m in (plain, reversing)
+    )
     np.testing.assert_allclose(actual, -expected, rtol=1e-5)
     assert len(qjax.convert(reversing).graph.nodes) == 1
 

@@ -9,6 +9,6 @@ if importlib.util.find_spec("ai_edge_litert") is None:
         name="ai_edge_litert",
     )
 
-from qjax.files.tflite.operators import encode
+from qjax.files.tflite.writing import encode
 
 __all__ = ["encode"]

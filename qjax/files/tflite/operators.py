@@ -15,60 +15,22 @@ from ai_edge_litert import schema_py_generated as schema
 from qjax.files.tflite.flatbuffer import Scales, Writer
 from qjax.files.tflite.tensors import Activation
 from qjax.integer import ops
-from qjax.integer.graph import tensor_shapes
 from qjax.integer.grid import HIGHEST, LOWEST
-from qjax.integer.model import IntegerModel
 from qjax.kernels.windows import Window
 
 _FUSED = {"NONE": (-np.inf, np.inf), "RELU": (0, np.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1)}
 _MAX_CONCAT_INPUTS = 10  # In tflite-micro.
 
 
-def encode(model: IntegerModel) -> bytearray:
-    graph, numbers, writer = model.graph, jax.device_get(model.numbers), Writer()
-    shapes = tensor_shapes(graph, numbers)
-    others = tensor_shapes(graph, numbers, graph.inputs[0].shape[0] + 1) if graph.any_batch else shapes
-
-    def activation(name: str) -> Activation:
-        signature = tuple(a if a == b else -1 for a, b in zip(shapes[name], others[name], strict=True))
-        return Activation(name, shapes[name], signature, numbers.grids[name]).declare(writer)
-
-    tensors = {port.name: activation(port.name) for port in graph.inputs}
-    inputs = [tensor.index for tensor in tensors.values()]
-    for node in graph.nodes:
-        tensors[node.name] = activation(node.name)
-        constants = numbers.constants.get(node.name, {})
-        _write(node.op, writer, constants, [tensors[n] for n in node.inputs], tensors[node.name])
-
-    outputs: list[int] = []
-    for position, port in enumerate(graph.outputs):
-        tensor = tensors[port.name]
-        if tensor.index in (*inputs, *outputs):  # Runtimes want a buffer for each.
-            source, tensor = tensor, tensor.declare(writer, f":output{position}")
-            _write(ops.Reshape(source.signature), writer, {}, [source], tensor)
-        outputs.append(tensor.index)
-    return writer.pack(
-        dict(zip(_labels(model.input_tree, "input"), inputs, strict=True)),
-        dict(zip(_labels(model.output_tree, "output"), outputs, strict=True)),
-    )
-
-
-def _labels(tree: Any, prefix: str) -> list[str]:
-    """Names for the file's signature, such as input_0 and output_logits."""
-    paths = jax.tree.leaves_with_path(tree.unflatten(range(tree.num_leaves)))
-    keys = [jax.tree_util.keystr(path, simple=True, separator="_") or "0" for path, _ in paths]
-    return [f"{prefix}_{key}" for key in (keys if len({*keys}) == len(keys) else range(len(keys)))]
-
-
 Inputs = Sequence[Activation]
 
 
 @functools.singledispatch
-def _write(op: ops.Op, writer: Writer, c: ops.Constants, xs: Inputs, y: Activation) -> None:
+def write_op(op: ops.Op, writer: Writer, c: ops.Constants, xs: Inputs, y: Activation) -> None:
     raise NotImplementedError(type(op))
 
 
-@_write.register
+@write_op.register
 def _dense(op: ops.Dense, writer: Writer, c: ops.Constants, xs: Inputs, y: Activation) -> None:
     inputs = [xs[0].index, *_weights_and_bias(writer, c, c["weights"].T, 0, xs[0], y)]
     _clamped(
@@ -76,8 +38,10 @@ def _dense(op: ops.Dense, writer: Writer, c: ops.Constants, xs: Inputs, y: Activ
     )
 
 
-@_write.register
-def _conv(op: ops.Conv | ops.ScaledSum, writer: Writer, c: ops.Constants, xs: Inputs, y: Activation) -> None:
+@write_op.register
+def _conv(
+    op: ops.Conv | ops.ScaledSum, writer: Writer, c: ops.Constants, xs: Inputs, y: Activation
+) -> None:
     (x,), window, weights = xs, op.window, c["weights"]
     if isinstance(op, ops.ScaledSum):  # LiteRT's own mean and average pool round in several ways.
         weights = np.broadcast_to(weights, (*window.size, 1, len(weights)))
@@ -93,13 +57,13 @@ def _conv(op: ops.Conv | ops.ScaledSum, writer: Writer, c: ops.Constants, xs: In
         _clamped(writer, c, y, "CONV_2D", version, inputs, "Conv2D", **fields)
 
 
-@_write.register
+@write_op.register
 def _binary(op: ops.Binary, writer: Writer, c: ops.Constants, xs: Inputs, y: Activation) -> None:
     name = ("Sub" if op.subtract else "Add") if isinstance(op, ops.Add) else "Mul"
     _clamped(writer, c, y, name.upper(), 2, [x.index for x in xs], name)
 
 
-@_write.register
+@write_op.register
 def _table(op: ops.Table, writer: Writer, c: ops.Constants, xs: Inputs, y: Activation) -> None:
     wide, index = (y.declare(writer, suffix, "int32").index for suffix in (":wide", ":index"))
     writer.operator("CAST", 1, [xs[0].index], wide)
@@ -108,14 +72,14 @@ def _table(op: ops.Table, writer: Writer, c: ops.Constants, xs: Inputs, y: Activ
     writer.operator("GATHER", 2, [entries, index], y.index, "Gather")
 
 
-@_write.register
+@write_op.register
 def _max_pool(op: ops.MaxPool, writer: Writer, c: ops.Constants, xs: Inputs, y: Activation) -> None:
     source, fields = _windowed(writer, op.window, xs[0], y, LOWEST)
     fields["filterHeight"], fields["filterWidth"] = op.window.size
     writer.operator("MAX_POOL_2D", 2, [source], y.index, "Pool2D", **fields)
 
 
-@_write.register
+@write_op.register
 def _pad(op: ops.Pad, writer: Writer, c: ops.Constants, xs: Inputs, y: Activation) -> None:
     inputs = [xs[0].index, writer.constant(f"{y.name}:widths", op.widths)]
     if c["value"] == y.grid.zero_point:
@@ -125,7 +89,7 @@ def _pad(op: ops.Pad, writer: Writer, c: ops.Constants, xs: Inputs, y: Activatio
         writer.operator("PADV2", 2, [*inputs, value], y.index, "PadV2")
 
 
-@_write.register
+@write_op.register
 def _concat(op: ops.Concat, writer: Writer, c: ops.Constants, xs: Inputs, y: Activation) -> None:
     while len(xs) > _MAX_CONCAT_INPUTS:
         first, rest = xs[:_MAX_CONCAT_INPUTS], xs[_MAX_CONCAT_INPUTS:]
@@ -136,19 +100,21 @@ def _concat(op: ops.Concat, writer: Writer, c: ops.Constants, xs: Inputs, y: Act
     writer.operator("CONCATENATION", 2, inputs, y.index, "Concatenation", axis=op.axis)
 
 
-@_write.register
+@write_op.register
 def _reshape(op: ops.Reshape, writer: Writer, c: ops.Constants, xs: Inputs, y: Activation) -> None:
     shape = writer.constant(f"{y.name}:shape", op.shape)
     writer.operator("RESHAPE", 1, [xs[0].index, shape], y.index)
 
 
-@_write.register
-def _transpose(op: ops.Transpose, writer: Writer, c: ops.Constants, xs: Inputs, y: Activation) -> None:
+@write_op.register
+def _transpose(
+    op: ops.Transpose, writer: Writer, c: ops.Constants, xs: Inputs, y: Activation
+) -> None:
     order = writer.constant(f"{y.name}:permutation", op.permutation)
     writer.operator("TRANSPOSE", 2, [xs[0].index, order], y.index, "Transpose")
 
 
-@_write.register
+@write_op.register
 def _slice(op: ops.Slice, writer: Writer, c: ops.Constants, xs: Inputs, y: Activation) -> None:
     parts = dict(zip(("begin", "end", "strides"), zip(*op.slices, strict=True), strict=True))
     inputs = [writer.constant(f"{y.name}:{k}", [v or 0 for v in part]) for k, part in parts.items()]
@@ -175,7 +141,10 @@ def _windowed(
     fields = {"strideH": window.strides[0], "strideW": window.strides[1]}
     extents = [window.extent(0), window.extent(1)]
     for mode in ("VALID", "SAME"):
-        if tuple(jax.lax.padtype_to_pads(x.shape[1:3], extents, window.strides, mode)) == window.padding:
+        if (
+            tuple(jax.lax.padtype_to_pads(x.shape[1:3], extents, window.strides, mode))
+            == window.padding
+        ):
             return x.index, fields | {"padding": getattr(schema.Padding, mode)}
     sizes = {axis + 1: x.shape[axis + 1] + sum(window.padding[axis]) for axis in (0, 1)}
     padded = dataclasses.replace(x, name=y.name).resized(sizes).declare(writer, ":padded")

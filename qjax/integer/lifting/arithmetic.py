@@ -1,28 +1,20 @@
 """Rules for arithmetic that is not a table: on two activations, or with arrays of constants."""
 
 import dataclasses
-import math
-from collections.abc import Callable, Sequence
-from typing import Any
-
-import jax
-import jax.numpy as jnp
 
 from qjax.integer import ops
 from qjax.integer.lifting import layout
-from qjax.integer.lifting.builder import Builder, Resolve, unsupported
+from qjax.integer.lifting.builder import Builder, unsupported
 from qjax.integer.lifting.epilogue import (
-    Epilogue,
     absorb,
     absorb_clamp,
     affine_steps,
     only_reader,
 )
+from qjax.integer.lifting.pools import emit_sum
 from qjax.kernels.windows import Window
 from qjax.tracing.constants import compact
-from qjax.tracing.program import Equation, Value
-
-from qjax.integer.lifting.pools import emit_sum
+from qjax.tracing.program import Equation
 
 
 def binary(builder: Builder, equation: Equation) -> None:

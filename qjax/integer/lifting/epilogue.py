@@ -48,7 +48,9 @@ class Epilogue:
 
     def _by_channel(self, operand: Compact, resolve: Resolve) -> jax.Array:
         value = jnp.asarray(resolve(operand.source), jnp.float32)
-        shape = [size if axis in self.channel_axes else 1 for axis, size in enumerate(self.end.shape)]
+        shape = [
+            size if axis in self.channel_axes else 1 for axis, size in enumerate(self.end.shape)
+        ]
         return jnp.broadcast_to(value.reshape(operand.shape), shape).ravel()
 
 
@@ -89,9 +91,7 @@ def absorb(
     return Epilogue(channel_axes, steps, *absorb_clamp(builder, value))
 
 
-def absorb_clamp(
-    builder: Builder, value: Value
-) -> tuple[tuple[float | None, float | None], Value]:
+def absorb_clamp(builder: Builder, value: Value) -> tuple[tuple[float | None, float | None], Value]:
     """The bounds and the result of the clamp through which all uses of `value` go, if any."""
     region, waiting, narrows = {value}, set(builder.readers[value]), []
     while waiting and None not in waiting and len(region) <= _LONGEST_CLAMP:

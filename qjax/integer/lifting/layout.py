@@ -22,7 +22,6 @@ def pair(values: Sequence[Any], fill: Any) -> Any:
     return jax.tree.map(int, (fill, *values)[-2:])
 
 
-
 def merged_shape(shape: Shape, groups: Sequence[Axes]) -> Shape:
     return tuple(math.prod(shape[axis] for axis in group) for group in groups)
 
@@ -74,5 +73,7 @@ def pad(shape: Shape, config: Sequence[tuple[int, int, int]], value: float = 0.0
     if any(map(any, grown)):
         sequence.append(ops.Pad(grown, value))
     padded = tuple(size + sum(widths) for size, widths in zip(sizes, grown, strict=True))
-    kept = [(-min(lo, 0), size + min(hi, 0), 1) for size, (lo, hi) in zip(padded, edges, strict=True)]
+    kept = [
+        (-min(lo, 0), size + min(hi, 0), 1) for size, (lo, hi) in zip(padded, edges, strict=True)
+    ]
     return sequence + crop(padded, kept)

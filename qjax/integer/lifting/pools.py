@@ -1,9 +1,7 @@
 """Rules for pools and reductions."""
 
-import dataclasses
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,15 +12,10 @@ from qjax.integer.lifting.builder import Builder, Resolve, unsupported
 from qjax.integer.lifting.epilogue import (
     Epilogue,
     absorb,
-    absorb_clamp,
-    affine_steps,
-    only_reader,
 )
-from qjax.kernels.windows import Window
-from qjax.tracing.constants import compact
-from qjax.tracing.program import Equation, Value
-
 from qjax.integer.lifting.products import emit_weighted
+from qjax.kernels.windows import Window
+from qjax.tracing.program import Equation
 
 # A longer sum is taken in stages: its one weight code would be too small to give the right gain.
 _MAX_TERMS, _STAGE_TERMS = 256, 64
@@ -41,7 +34,8 @@ def pool(builder: Builder, equation: Equation) -> None:
         raise unsupported(equation, "only 1-D and 2-D pools do")
     moving = [1, 2] if len(size) == 4 and set(moving) <= {1, 2} else moving
     window = Window(
-        *(layout.pair([part[axis] for axis in moving], 1) for part in (size, strides)),
+        layout.pair([size[axis] for axis in moving], 1),
+        layout.pair([strides[axis] for axis in moving], 1),
         layout.pair([padding[axis] for axis in moving], (0, 0)),
     )
     windows = [window]
@@ -61,15 +55,15 @@ def reduce(builder: Builder, equation: Equation) -> None:
     _reduce(builder, equation, sorted(equation.params["axes"]), [])
 
 
-def _reduce(
-    builder: Builder, equation: Equation, axes: Sequence[int], kept: Sequence[int]
-) -> None:
+def _reduce(builder: Builder, equation: Equation, axes: Sequence[int], kept: Sequence[int]) -> None:
     """Over the whole of `axes`. The result still has those in `kept`, with length 1."""
     shape = equation.inputs[0].shape
     batch, channels = _other_axes(len(shape), axes)
     terms, windows = math.prod(shape[axis] for axis in axes), []
     while terms > _MAX_TERMS and equation.name.endswith("sum"):
-        windows.append(Window((1, _STAGE_TERMS), (1, _STAGE_TERMS), ((0, 0), (0, -terms % _STAGE_TERMS))))
+        windows.append(
+            Window((1, _STAGE_TERMS), (1, _STAGE_TERMS), ((0, 0), (0, -terms % _STAGE_TERMS)))
+        )
         terms = -(-terms // _STAGE_TERMS)
     windows.append(Window((1, terms)))
     left = sorted([*batch, *kept, *channels])

@@ -1,9 +1,7 @@
 """Rules for convolutions and matmuls."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +12,9 @@ from qjax.integer.lifting.builder import Builder, Resolve, unsupported
 from qjax.integer.lifting.epilogue import (
     Epilogue,
     absorb,
-    absorb_clamp,
-    affine_steps,
-    only_reader,
 )
 from qjax.kernels.windows import Window
-from qjax.tracing.constants import compact
 from qjax.tracing.program import Equation, Value
-
 
 
 def conv(builder: Builder, equation: Equation) -> None:
@@ -33,7 +26,10 @@ def conv(builder: Builder, equation: Equation) -> None:
     inputs, weights, outputs = (
         layout.nhwc([spec[0]], spec[2:], [spec[1]]) for spec in params["dimension_numbers"]
     )
-    padding, spacing = layout.pair(params["padding"], (0, 0)), layout.pair(params["lhs_dilation"], 1)
+    padding, spacing = (
+        layout.pair(params["padding"], (0, 0)),
+        layout.pair(params["lhs_dilation"], 1),
+    )
     weights = [*weights[1:], weights[0]]
     size = layout.merged_shape(kernel.shape, weights)[:2]
 
@@ -44,7 +40,9 @@ def conv(builder: Builder, equation: Equation) -> None:
         shape = layout.merged_shape(x.shape, inputs)
         tensor = builder.emit_all(layout.pad(shape, [(0, 0, 0), *config, (0, 0, 0)]), tensor)
         padding = ((0, 0), (0, 0))
-    strides, dilation = (layout.pair(params[name], 1) for name in ("window_strides", "rhs_dilation"))
+    strides, dilation = (
+        layout.pair(params[name], 1) for name in ("window_strides", "rhs_dilation")
+    )
     op = ops.Conv(Window((size[0], size[1]), strides, padding, dilation))
     _end_weighted(builder, op, tensor, kernel, weights, y, outputs)
 

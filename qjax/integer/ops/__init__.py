@@ -2,8 +2,9 @@
 
 from qjax.integer.ops.base import Accumulating, Constants, Op, Params, Site
 from qjax.integer.ops.elementwise import Add, Binary, Mul, Table
+from qjax.integer.ops.linear import Conv, Dense, ScaledSum
 from qjax.integer.ops.moving import Concat, MaxPool, Pad, Reshape, Slice, Transpose
-from qjax.integer.ops.weighted import Conv, Dense, ScaledSum, Weighted
+from qjax.integer.ops.weighted import Weighted
 
 # Stored files hold these names.
 BY_NAME: dict[str, type[Op]] = {

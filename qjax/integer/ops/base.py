@@ -10,7 +10,8 @@ import numpy as np
 from jax import lax
 
 from qjax.integer import portable
-from qjax.integer.grid import HIGHEST, LOWEST, Grid, replace_value
+from qjax.integer.grid import HIGHEST, LOWEST, Grid
+from qjax.kernels.gradients import replace_value
 
 Params = dict[str, Any]  # Float values, made from the model's state.
 Constants = dict[str, Any]  # Arrays that ship.
@@ -94,10 +95,13 @@ class Accumulating(Op):
         self, params: Params, site: Site, reals: Sequence[jax.Array], codes: Sequence[jax.Array]
     ) -> tuple[jax.Array, jax.Array]:
         steps = self._steps(site, codes)
-        y = replace_value(
-            self.unclamped(self.rounded(params, site), *reals), steps * site.output.scale
-        )
-        return self._clamp(y), self._round(site, steps)
+        y = self._differentiable(params, site, reals, codes)
+        return self._clamp(replace_value(y, steps * site.output.scale)), self._round(site, steps)
+
+    def _differentiable(
+        self, params: Params, site: Site, reals: Sequence[jax.Array], codes: Sequence[jax.Array]
+    ) -> jax.Array:
+        return self.unclamped(params, *reals)
 
     def _steps(self, site: Site, codes: Sequence[jax.Array]) -> jax.Array:
         acc = self.accumulate(site, *codes)

@@ -1,6 +1,7 @@
 """Ops that select and rearrange codes, and so keep their grid."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import ClassVar
 
 import jax
@@ -10,7 +11,8 @@ from jax import lax
 
 from qjax.integer.grid import LOWEST
 from qjax.integer.ops.base import Constants, Op, Params, Site
-from qjax.kernels.windows import Window
+from qjax.kernels.gradients import at_largest_code
+from qjax.kernels.windows import MAX_UNROLLED_TAPS, Window
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,3 +87,10 @@ class MaxPool(Moving):
 
     def integer(self, site: Site, *codes: jax.Array) -> jax.Array:
         return self.window.reduce(self.window.pad(codes[0], LOWEST), lax.max, LOWEST)
+
+    def simulate(
+        self, params: Params, site: Site, reals: Sequence[jax.Array], codes: Sequence[jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
+        if self.window.taps > MAX_UNROLLED_TAPS:
+            return super().simulate(params, site, reals, codes)
+        return at_largest_code(reals[0], codes[0], self.window), self.integer(site, *codes)

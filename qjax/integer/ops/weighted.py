@@ -1,4 +1,4 @@
-"""Ops with weights. Channels come last, in activations and in weights.
+"""What ops with weights share: how weights and bias become codes, with a portable factor.
 
 Their params are `weights`, and the per-channel `gain` and `bias` into which the layer's bias and
 eval-mode batch norm have been folded: `y = linear(x, weights) * gain + bias`.
@@ -6,6 +6,7 @@ eval-mode batch norm have been folded: `y = linear(x, weights) * gain + bias`.
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +15,10 @@ from jax import lax
 
 from qjax import fixed_point
 from qjax.integer import portable
-from qjax.integer.grid import Signal, replace_value
+from qjax.integer.grid import Signal
 from qjax.integer.ops.base import Accumulating, Constants, Params, Site
-from qjax.kernels import gradients, int8
-from qjax.kernels.windows import Window
+from qjax.kernels.gradients import replace_value
+from qjax.numerics import QArray
 from qjax.numerics.exact import TINY, divide
 from qjax.tracing.constants import fence
 
@@ -30,24 +31,25 @@ _SUM_ROOM = 2**31 - 1 - _BIAS_ROOM
 class Weighted(Accumulating):
     top_code: int = 127
 
-    def linear(self, x: jax.Array, weights: jax.Array) -> jax.Array:
+    def linear(self, x: jax.Array, weights: jax.Array, stored: QArray | None) -> jax.Array:
+        """The float meaning without gain and bias. `stored` is `x` as codes, if it has any."""
         raise NotImplementedError
 
     def products(self, codes: jax.Array, weights: jax.Array, zero_point: jax.Array) -> jax.Array:
         """`linear` on codes, in int32. The zero point is left in, and fills any padding."""
         raise NotImplementedError
 
-    def unclamped(self, params: Params, *xs: jax.Array) -> jax.Array:
-        y = self.linear(xs[0], _folded(params))
-        return y + _along_channels(params["bias"], y)
+    def unclamped(self, params: Params, *xs: jax.Array, stored: QArray | None = None) -> jax.Array:
+        y = self.linear(xs[0], _folded(params), stored)
+        return y + along_channels(params["bias"], y)
 
     def accumulate(self, site: Site, *codes: jax.Array) -> jax.Array:
         acc = self.products(codes[0], site.constants["weights"], site.inputs[0].zero_point)
-        return acc + _along_channels(site.constants["offset"], acc)
+        return acc + along_channels(site.constants["offset"], acc)
 
     def derive(self, params: Params, site: Site) -> Constants:
         rate, bias, numerator, divisor = self._fit(params, site)
-        weights = self._codes(params["weights"], rate)
+        weights = self._codes(params["weights"], rate, self._is_coarse(params, rate, divisor))
         return super().derive(params, site) | {
             "weights": weights,
             "bias": bias,
@@ -74,7 +76,7 @@ class Weighted(Accumulating):
     def rounded(self, params: Params, site: Site) -> Params:
         unit = site.output.scale * site.constants["numerator"] / site.constants["divisor"]
         codes = site.constants["weights"].astype(jnp.float32)
-        weights = codes * _along_channels(unit / site.inputs[0].scale, codes)
+        weights = codes * along_channels(unit / site.inputs[0].scale, codes)
         return {
             "weights": replace_value(_folded(params), weights),
             "bias": replace_value(params["bias"], site.constants["bias"] * unit),
@@ -83,19 +85,26 @@ class Weighted(Accumulating):
     def unfolded(self, params: Params, site: Site, x: Signal) -> jax.Array:
         """`linear` alone, on the weight codes that ship: what a live batch norm takes."""
         frozen = lax.stop_gradient(params)
-        rate, largest = self._fit(frozen, site)[0], _largest(frozen["weights"])
+        (rate, *_, divisor), largest = self._fit(frozen, site), _largest(frozen["weights"])
         # Behind a gain near zero, the codes that ship are nearly all zero. Batch norm would blow
         # up their error, and the gain could never grow, so such a channel gets the full range.
         full_rate = jnp.where(largest > TINY * 128, self.top_code / largest, 1)
         rate = jnp.where(largest * jnp.abs(rate) < self.top_code / 8, full_rate, rate)
-        codes = self._codes(frozen["weights"], rate)
-        weights = codes.astype(jnp.float32) * _along_channels(1 / rate, codes)
-        y = self.linear(x.real, replace_value(params["weights"], weights))
+        codes = self._codes(frozen["weights"], rate, self._is_coarse(frozen, rate, divisor))
+        weights = codes.astype(jnp.float32) * along_channels(1 / rate, codes)
+        stored = None if x.codes is None else site.inputs[0].attach(x.codes)
+        y = self.linear(x.real, replace_value(params["weights"], weights), stored)
         if x.codes is None:
             return y
         acc = self.products(x.codes, codes, site.inputs[0].zero_point)
-        acc -= _along_channels(self._zero_point_sum(codes, site), acc)
-        return replace_value(y, acc * _along_channels(site.inputs[0].scale / rate, acc))
+        acc -= along_channels(self._zero_point_sum(codes, site), acc)
+        return replace_value(y, acc * along_channels(site.inputs[0].scale / rate, acc))
+
+    def _differentiable(
+        self, params: Params, site: Site, reals: Sequence[jax.Array], codes: Sequence[jax.Array]
+    ) -> jax.Array:
+        stored = site.inputs[0].attach(codes[0])
+        return self.unclamped(self.rounded(params, site), *reals, stored=stored)
 
     def _fit(self, params: Params, site: Site) -> tuple[jax.Array, ...]:
         """By channel: codes per unit of weight, the bias code, the numerator and the divisor."""
@@ -128,85 +137,38 @@ class Weighted(Accumulating):
     def _top(self, terms: int) -> int:
         return max(1, min(self.top_code, _SUM_ROOM // (255 * terms)))
 
-    def _codes(self, weights: jax.Array, rate: jax.Array) -> jax.Array:
+    def _is_coarse(self, params: Params, rate: jax.Array, divisor: jax.Array) -> jax.Array:
+        """The channels whose codes are left short because the divisor can grow no further."""
+        top_code = _largest(params["weights"]) * jnp.abs(rate)
+        return (divisor == portable.FOR_WEIGHTS.all[-1]) & (top_code < self.top_code / 2)
+
+    def _codes(self, weights: jax.Array, rate: jax.Array, coarse: jax.Array) -> jax.Array:
         top = self._top(self._terms(weights))
-        scaled = weights * _along_channels(rate, weights)
+        scaled = fence(weights * along_channels(rate, weights))
+        # Similar weights, as in a blur, would all round one way. Dithered, they keep their sum.
+        scaled += jnp.where(along_channels(coarse, weights), _dither(weights.shape[:-1]), 0)
         return jnp.clip(jnp.rint(scaled), -top, top).astype(jnp.int8)
 
     def _zero_point_sum(self, weights: jax.Array, site: Site) -> jax.Array:
-        total = weights.reshape(-1, weights.shape[-1]).sum(0, dtype=jnp.int32)
-        return site.inputs[0].zero_point * total
-
-
-@dataclasses.dataclass(frozen=True)
-class Dense(Weighted):
-    """[..., K] by weights [K, N]."""
-
-    def linear(self, x: jax.Array, weights: jax.Array) -> jax.Array:
-        return jnp.matmul(x, weights)
-
-    def products(self, codes: jax.Array, weights: jax.Array, zero_point: jax.Array) -> jax.Array:
-        return int8.matmul(codes, weights)
-
-
-@dataclasses.dataclass(frozen=True)
-class Conv(Weighted):
-    """NHWC by weights HWIO, with as many groups as the channels imply."""
-
-    window: Window
-
-    def linear(self, x: jax.Array, weights: jax.Array) -> jax.Array:
-        return gradients.float_conv(x, weights, self.window)
-
-    def products(self, codes: jax.Array, weights: jax.Array, zero_point: jax.Array) -> jax.Array:
-        return int8.conv(self.window.pad(codes, zero_point), weights, self.window)
-
-
-@dataclasses.dataclass(frozen=True)
-class ScaledSum(Weighted):
-    """The sum over a window of NHWC, times one weight for each channel.
-
-    This is average pooling, a mean, and with a window of 1 a batch norm that stands alone.
-    """
-
-    window: Window
-
-    def linear(self, x: jax.Array, weights: jax.Array) -> jax.Array:
-        return self.window.reduce(self.window.pad(x, 0), lax.add, 0) * _along_channels(weights, x)
-
-    def products(self, codes: jax.Array, weights: jax.Array, zero_point: jax.Array) -> jax.Array:
-        padded = self.window.pad(codes, zero_point).astype(jnp.int32)
-        return self.window.reduce(padded, lax.add, 0) * _along_channels(weights, codes)
-
-    def _choose_factor(
-        self, largest: jax.Array, bias: jax.Array, terms: int
-    ) -> tuple[jax.Array, jax.Array]:
-        # The rounding of a single weight is an error of gain, which no sum averages out. So try
-        # each code, and keep the factor with the smallest worst-case error in output steps.
-        tops = np.arange(1, self._top(terms) + 1, dtype=np.float32)[:, None]
-        numerators, divisors = self._factor_for(tops, largest[None], bias[None], terms)
-        inverse = divide(divisors, numerators)
-        weight = fence(largest[None] * inverse)
-        missed = jnp.abs(weight - jnp.minimum(jnp.rint(weight), tops[-1, 0]))
-        best = jnp.argmin(divide(fence(missed * (255 * terms)) + 0.5, inverse), 0, keepdims=True)
-        numerator, divisor = (jnp.take_along_axis(a, best, 0)[0] for a in (numerators, divisors))
-        return numerator, divisor
-
-    def _terms(self, weights: jax.Array) -> int:
-        return self.window.taps
-
-    def _zero_point_sum(self, weights: jax.Array, site: Site) -> jax.Array:
-        return super()._zero_point_sum(weights, site) * self.window.taps
+        # Faster in float32, and exact: `_top` keeps the total below 2^24.
+        total = weights.reshape(-1, weights.shape[-1]).sum(0, dtype=jnp.float32)
+        return site.inputs[0].zero_point * total.astype(jnp.int32)
 
 
 def _folded(params: Params) -> jax.Array:
     weights = params["weights"]
-    return weights * _along_channels(params["gain"], weights) if "gain" in params else weights
+    return weights * along_channels(params["gain"], weights) if "gain" in params else weights
+
+
+def _dither(shape: tuple[int, ...]) -> jax.Array:
+    """Offsets spread evenly over (-1/2, 1/2): multiples of the golden ratio, modulo 1."""
+    turns = lax.iota(jnp.uint32, math.prod(shape)) * np.uint32(0x9E3779B9) + np.uint32(2**31)
+    return ((turns >> 10).astype(jnp.float32) * 2.0**-22 - (0.5 - 2.0**-23)).reshape(*shape, 1)
 
 
 def _largest(weights: jax.Array) -> jax.Array:
     return jnp.abs(weights).reshape(-1, weights.shape[-1]).max(0)
 
 
-def _along_channels(values: jax.Array, like: jax.Array) -> jax.Array:
+def along_channels(values: jax.Array, like: jax.Array) -> jax.Array:
     return lax.expand_dims(values, range(like.ndim - values.ndim))

@@ -1,0 +1,52 @@
+"""A whole model as a .tflite file."""
+
+from typing import Any
+
+import jax
+
+from qjax.files.tflite.flatbuffer import Writer
+from qjax.files.tflite.operators import write_op
+from qjax.files.tflite.tensors import Activation
+from qjax.integer import ops
+from qjax.integer.graph import tensor_shapes
+from qjax.integer.model import IntegerModel
+
+
+def encode(model: IntegerModel) -> bytearray:
+    graph, numbers, writer = model.graph, jax.device_get(model.numbers), Writer()
+    shapes = tensor_shapes(graph, numbers)
+    others = (
+        tensor_shapes(graph, numbers, graph.inputs[0].shape[0] + 1) if graph.any_batch else shapes
+    )
+
+    def activation(name: str) -> Activation:
+        signature = tuple(
+            a if a == b else -1 for a, b in zip(shapes[name], others[name], strict=True)
+        )
+        return Activation(name, shapes[name], signature, numbers.grids[name]).declare(writer)
+
+    tensors = {port.name: activation(port.name) for port in graph.inputs}
+    inputs = [tensor.index for tensor in tensors.values()]
+    for node in graph.nodes:
+        tensors[node.name] = activation(node.name)
+        constants = numbers.constants.get(node.name, {})
+        write_op(node.op, writer, constants, [tensors[n] for n in node.inputs], tensors[node.name])
+
+    outputs: list[int] = []
+    for position, port in enumerate(graph.outputs):
+        tensor = tensors[port.name]
+        if tensor.index in (*inputs, *outputs):  # Runtimes want a buffer for each.
+            source, tensor = tensor, tensor.declare(writer, f":output{position}")
+            write_op(ops.Reshape(source.signature), writer, {}, [source], tensor)
+        outputs.append(tensor.index)
+    return writer.pack(
+        dict(zip(_labels(model.input_tree, "input"), inputs, strict=True)),
+        dict(zip(_labels(model.output_tree, "output"), outputs, strict=True)),
+    )
+
+
+def _labels(tree: Any, prefix: str) -> list[str]:
+    """Names for the file's signature, such as input_0 and output_logits."""
+    paths = jax.tree.leaves_with_path(tree.unflatten(range(tree.num_leaves)))
+    keys = [jax.tree_util.keystr(path, simple=True, separator="_") or "0" for path, _ in paths]
+    return [f"{prefix}_{key}" for key in (keys if len({*keys}) == len(keys) else range(len(keys)))]
