@@ -1,26 +1,38 @@
-"""Writing integer models to files, and reading them back. The suffix chooses the format."""
+"""Writing integer models to files, and reading them back. The suffix chooses the format.
+
+Each format is the module of this package that has its suffix for a name, imported on use. It has:
+  encode(model, name): the contents by suffix of the files to write; `name` is their stem.
+  SUPPORT: the ops that it can hold, each with its constraints in words, if any.
+  decode(path), if it can be read.
+"""
 
 import importlib
 import os
 import pathlib
+import types
 import uuid
+from collections.abc import Collection, Mapping
 
 from qjax.errors import FileFormatError
 from qjax.integer.model import IntegerModel
 from qjax.numerics.checks import check_choice
 
-# Each is a module of this package, imported on use, with `encode` and perhaps `decode`.
-_WRITABLE = (".tflite", ".safetensors")
-_READABLE = (".safetensors",)
+WRITABLE = (".tflite", ".tosa", ".onnx", ".c", ".mlir", ".safetensors")
+READABLE = (".tflite", ".safetensors")
 
 
 def export(
-    model: IntegerModel, path: str | os.PathLike[str], *, batch_size: int | None = None
+    model: IntegerModel,
+    path: str | os.PathLike[str],
+    *,
+    batch_size: int | None = None,
+    target: str | None = None,
 ) -> None:
-    """Writes `model` to a .tflite or .safetensors file, whole or not at all.
+    """Writes `model` in the format of the path's suffix, whole or not at all.
 
     Args:
       batch_size: the length of the inputs' first axis in the file. By default the example's.
+      target: an NPU, such as "ethos-u55". It is an error if an op would not run on it.
     """
     if not isinstance(model, IntegerModel):
         raise TypeError(
@@ -28,31 +40,49 @@ def export(
             "Wrap, calibrate and convert it first."
         )
     path = pathlib.Path(path)
-    check_choice("suffix", path.suffix.lower(), _WRITABLE)
+    suffix = path.suffix.lower()
+    writer = format_module(suffix, WRITABLE)
     model = model if batch_size is None else model.with_batch_size(batch_size)
-    _write_atomically(path, importlib.import_module(path.suffix.lower(), __name__).encode(model))
+    if target is None:
+        contents = writer.encode(model, path.stem)
+    else:
+        contents = importlib.import_module(".ethos_u", __name__).encode(model, suffix, target)
+    write_atomically({path if s == suffix else path.with_suffix(s): c for s, c in contents.items()})
 
 
 def load(path: str | os.PathLike[str]) -> IntegerModel:
-    """Reads a .safetensors file that `export` wrote."""
+    """Reads a .safetensors file that `export` wrote, or any tool's int8 .tflite file."""
     path = pathlib.Path(path)
-    check_choice("suffix", path.suffix.lower(), _READABLE)
     try:
-        return importlib.import_module(path.suffix.lower(), __name__).decode(path)
+        return format_module(path.suffix.lower(), READABLE).decode(path)
     except FileFormatError as error:
         raise FileFormatError(f"Cannot load {path}: {error}") from None
 
 
-def _write_atomically(path: pathlib.Path, data: bytes | bytearray) -> None:
-    target = path.resolve()  # Through a symbolic link, not over it.
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot write {path}: the folder {path.parent} does not exist.")
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+def format_module(suffix: str, choices: Collection[str] = WRITABLE) -> types.ModuleType:
+    check_choice("suffix", suffix, choices)
+    return importlib.import_module(suffix, __name__)
+
+
+def write_atomically(files: Mapping[pathlib.Path, bytes | bytearray]) -> None:
+    """No file is replaced before all are written in full."""
+    partials = {}
     try:
-        with partial.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(target)
+        for path, contents in files.items():
+            target = path.resolve()  # Through a symbolic link, not over it.
+            if not target.parent.is_dir():
+                raise FileNotFoundError(
+                    f"Cannot write {path}: the folder {path.parent} does not exist."
+                )
+            if target.is_dir():
+                raise IsADirectoryError(f"Cannot write {path}: it is a folder.")
+            partials[target] = target.with_name(f".{uuid.uuid4().hex}.partial")
+            with partials[target].open("xb") as file:
+                file.write(contents)
+                file.flush()
+                os.fsync(file.fileno())
+        for target, partial in partials.items():
+            partial.replace(target)
     finally:
-        partial.unlink(missing_ok=True)
+        for partial in partials.values():
+            partial.unlink(missing_ok=True)

@@ -21,12 +21,13 @@ from qjax.integer.model import IntegerModel
 VERSION = 1
 MAX_GRAPH_BYTES = 2**24
 MAX_NESTING = 32
+SUPPORT = dict.fromkeys(ops.NAMES, "")
 _KEY = "qjax"
 _PORTS = pydantic.TypeAdapter(tuple[Port, ...])
 _OPS = {name: pydantic.TypeAdapter(op) for name, op in ops.BY_NAME.items()}
 
 
-def encode(model: IntegerModel) -> bytes:
+def encode(model: IntegerModel, name: str) -> dict[str, bytes]:
     graph, tensors = model.graph, {k: np.asarray(v, order="C") for k, v in model.constants.items()}
     description = {
         "version": VERSION,
@@ -50,7 +51,7 @@ def encode(model: IntegerModel) -> bytes:
         raise ValueError(f"The graph takes {len(text)} bytes; the limit is {MAX_GRAPH_BYTES}.")
     # One entry, because the library writes several in an order that changes from run to run.
     document = f'{{"sha256":"{_checksum(text, tensors)}","graph":{text}}}'
-    return safetensors.numpy.save(tensors, {_KEY: document})
+    return {".safetensors": safetensors.numpy.save(tensors, {_KEY: document})}
 
 
 def decode(path: pathlib.Path) -> IntegerModel:

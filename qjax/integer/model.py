@@ -65,6 +65,16 @@ class IntegerModel:
         return dataclasses.replace(self, graph=graph)
 
     @property
+    def input_names(self) -> list[str]:
+        """What exported files call the inputs, such as input_0."""
+        return _labels(self.input_tree, "input")
+
+    @property
+    def output_names(self) -> list[str]:
+        """What exported files call the outputs, such as output_0 or output_logits."""
+        return _labels(self.output_tree, "output")
+
+    @property
     def input_grids(self) -> list[Grid]:
         """The `scale` and `zero_point` of each input, in the order of `jax.tree.leaves`."""
         return [self.numbers.grids[port.name] for port in self.graph.inputs]
@@ -107,6 +117,12 @@ class IntegerModel:
                 f"{rule}; got {shapes}. Wrap it with an example of the shape that you need."
             )
         return leaves
+
+
+def _labels(tree: Any, prefix: str) -> list[str]:
+    paths = jax.tree.leaves_with_path(tree.unflatten(range(tree.num_leaves)))
+    keys = [jax.tree_util.keystr(path, simple=True, separator="_") or "0" for path, _ in paths]
+    return [f"{prefix}_{key}" for key in (keys if len({*keys}) == len(keys) else range(len(keys)))]
 
 
 @jax.jit

@@ -13,6 +13,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from qjax.files.tflite.flatbuffer import Scales, Writer
+from qjax.files.tflite.tables import write_table
 from qjax.files.tflite.tensors import Activation
 from qjax.integer import ops
 from qjax.integer.grid import HIGHEST, LOWEST
@@ -65,11 +66,7 @@ def _binary(op: ops.Binary, writer: Writer, c: ops.Constants, xs: Inputs, y: Act
 
 @write_op.register
 def _table(op: ops.Table, writer: Writer, c: ops.Constants, xs: Inputs, y: Activation) -> None:
-    wide, index = (y.declare(writer, suffix, "int32").index for suffix in (":wide", ":index"))
-    writer.operator("CAST", 1, [xs[0].index], wide)
-    writer.operator("ADD", 1, [wide, writer.constant(f"{y.name}:offset", -LOWEST)], index, "Add")
-    entries = writer.constant(f"{y.name}:entries", c["entries"], y.scales)
-    writer.operator("GATHER", 2, [entries, index], y.index, "Gather")
+    write_table(writer, c, xs[0], y)
 
 
 @write_op.register

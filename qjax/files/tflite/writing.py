@@ -1,7 +1,5 @@
 """A whole model as a .tflite file."""
 
-from typing import Any
-
 import jax
 
 from qjax.files.tflite.flatbuffer import Writer
@@ -12,7 +10,7 @@ from qjax.integer.graph import tensor_shapes
 from qjax.integer.model import IntegerModel
 
 
-def encode(model: IntegerModel) -> bytearray:
+def encode(model: IntegerModel, name: str) -> dict[str, bytearray]:
     graph, numbers, writer = model.graph, jax.device_get(model.numbers), Writer()
     shapes = tensor_shapes(graph, numbers)
     others = (
@@ -39,14 +37,8 @@ def encode(model: IntegerModel) -> bytearray:
             source, tensor = tensor, tensor.declare(writer, f":output{position}")
             write_op(ops.Reshape(source.signature), writer, {}, [source], tensor)
         outputs.append(tensor.index)
-    return writer.pack(
-        dict(zip(_labels(model.input_tree, "input"), inputs, strict=True)),
-        dict(zip(_labels(model.output_tree, "output"), outputs, strict=True)),
+    data = writer.pack(
+        dict(zip(model.input_names, inputs, strict=True)),
+        dict(zip(model.output_names, outputs, strict=True)),
     )
-
-
-def _labels(tree: Any, prefix: str) -> list[str]:
-    """Names for the file's signature, such as input_0 and output_logits."""
-    paths = jax.tree.leaves_with_path(tree.unflatten(range(tree.num_leaves)))
-    keys = [jax.tree_util.keystr(path, simple=True, separator="_") or "0" for path, _ in paths]
-    return [f"{prefix}_{key}" for key in (keys if len({*keys}) == len(keys) else range(len(keys)))]
+    return {".tflite": data}

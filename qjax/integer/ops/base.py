@@ -2,16 +2,18 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from qjax import fixed_point
 from qjax.integer import portable
 from qjax.integer.grid import HIGHEST, LOWEST, Grid
 from qjax.kernels.gradients import replace_value
+from qjax.numerics.exact import round_away
 
 Params = dict[str, Any]  # Float values, made from the model's state.
 Constants = dict[str, Any]  # Arrays that ship.
@@ -68,9 +70,18 @@ class Op:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Accumulating(Op):
-    """`clamp(round(sum * numerator / divisor) + zero_point)` of an int32 sum, ties away from 0."""
+    """`clamp(round(sum * factor) + zero_point)` of an int32 sum.
+
+    The factor is always there as the constants `multiplier` and `shift`. By `rounding`:
+      "portable": it is also `numerator / divisor`, with ties away from zero. Every runtime's way
+        of rounding gives that result. All models that qjax trains are such.
+      "double": it is rounded twice, as most of LiteRT's reference kernels do.
+      "float64": it is the quotient of the scales in float64, with ties away from zero, as in
+        LiteRT's reference FULLY_CONNECTED.
+    """
 
     bounds: tuple[float | None, float | None] = (None, None)  # A fused ReLU, ReLU6 or other clamp.
+    rounding: Literal["portable", "double", "float64"] = "portable"
 
     def unclamped(self, params: Params, *xs: jax.Array) -> jax.Array:
         raise NotImplementedError
@@ -105,11 +116,17 @@ class Accumulating(Op):
 
     def _steps(self, site: Site, codes: Sequence[jax.Array]) -> jax.Array:
         acc = self.accumulate(site, *codes)
-        numerator, divisor = (
-            lax.expand_dims(part, range(acc.ndim - part.ndim))
-            for part in (site.constants["numerator"], site.constants["divisor"])
-        )
-        return portable.to_steps(acc, numerator, divisor)
+
+        def constants(*names: str) -> list[jax.Array]:
+            return [along_channels(site.constants[name], acc) for name in names]
+
+        if self.rounding == "portable":
+            return portable.to_steps(acc, *constants("numerator", "divisor"))
+        if self.rounding == "double":
+            return fixed_point.requantize(acc, *constants("multiplier", "shift")).astype(
+                jnp.float32
+            )
+        return _in_float64(acc, site.inputs[0].scale, *constants("weight_scale"), site.output.scale)
 
     def _round(self, site: Site, steps: jax.Array) -> jax.Array:
         low, high = site.constants["clamp"].astype(jnp.float32)
@@ -120,3 +137,16 @@ class Accumulating(Op):
         low, high = self.bounds
         y = y if low is None else jnp.where(y > low, y, low)
         return y if high is None else jnp.where(y < high, y, high)
+
+
+def along_channels(values: jax.Array, like: jax.Array) -> jax.Array:
+    return lax.expand_dims(values, range(like.ndim - values.ndim))
+
+
+def _in_float64(acc: jax.Array, *scales: jax.Array) -> jax.Array:
+    with jax.enable_x64():
+        scale_in, scale, scale_out = (s.astype(jnp.float64) for s in scales)
+        # Behind the barrier, the divisor cannot become a product with its reciprocal.
+        divisor = lax.optimization_barrier(jnp.broadcast_to(scale_out, scale.shape))
+        steps = acc.astype(jnp.float64) * (scale_in * scale / divisor)
+        return round_away(steps).astype(jnp.float32)

@@ -17,6 +17,7 @@ from qjax.numerics.exact import divide
 from qjax.tracing.constants import fence
 
 Scales = tuple[jax.Array, jax.Array]
+ADD_HEADROOM = 20
 # Odd, so that a sum has no ties, and is always 1/510 of a step away from one.
 _ADD_DIVISOR = 255
 # The error of XNNPACK's 20-bit multipliers stays within that margin up to this ratio of scales.
@@ -39,6 +40,10 @@ class Binary(Accumulating):
 
 @dataclasses.dataclass(frozen=True)
 class Add(Binary):
+    """If portable, the sum is of the centred codes times the two `coefficients`. Otherwise each is
+    shifted left by `ADD_HEADROOM` and double-rounded by its `input_multipliers` and `input_shifts`.
+    """
+
     subtract: bool = False
 
     def least_output_scale(self, a: jax.Array, b: jax.Array) -> jax.Array:
@@ -64,7 +69,11 @@ class Add(Binary):
 
     def accumulate(self, site: Site, *codes: jax.Array) -> jax.Array:
         a, b = (grid.centre(x) for grid, x in zip(site.inputs, codes, strict=True))
-        return a * site.constants["coefficients"][0] + b * site.constants["coefficients"][1]
+        if self.rounding == "portable":
+            return a * site.constants["coefficients"][0] + b * site.constants["coefficients"][1]
+        factors = site.constants["input_multipliers"], site.constants["input_shifts"]
+        a, b = map(fixed_point.requantize, (a << ADD_HEADROOM, b << ADD_HEADROOM), *factors)
+        return self.unclamped({}, a, b)
 
     def describe(self, site: Site) -> Constants:
         return _fixed_point(1 / _ADD_DIVISOR)

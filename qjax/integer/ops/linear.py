@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from qjax.integer.ops.base import Site
-from qjax.integer.ops.weighted import Weighted, along_channels
+from qjax.integer.ops.base import Site, along_channels
+from qjax.integer.ops.weighted import Weighted
 from qjax.kernels import gradients, int8
 from qjax.kernels.windows import Window
 from qjax.numerics import QArray

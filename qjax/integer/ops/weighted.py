@@ -16,7 +16,7 @@ from jax import lax
 from qjax import fixed_point
 from qjax.integer import portable
 from qjax.integer.grid import Signal
-from qjax.integer.ops.base import Accumulating, Constants, Params, Site
+from qjax.integer.ops.base import Accumulating, Constants, Params, Site, along_channels
 from qjax.kernels.gradients import replace_value
 from qjax.numerics import QArray
 from qjax.numerics.exact import TINY, divide
@@ -168,7 +168,3 @@ def _dither(shape: tuple[int, ...]) -> jax.Array:
 
 def _largest(weights: jax.Array) -> jax.Array:
     return jnp.abs(weights).reshape(-1, weights.shape[-1]).max(0)
-
-
-def along_channels(values: jax.Array, like: jax.Array) -> jax.Array:
-    return lax.expand_dims(values, range(like.ndim - values.ndim))
