@@ -27,7 +27,8 @@ STRIDES = {"int8": 1, "uint8": 1, "int16": 128}
 _SPECS = {name: Spec(name, symmetric=False) for name in STRIDES}
 
 FUNCTIONS: dict[str, Function] = {
-    "rsqrt": lambda x: lax.rsqrt(jnp.maximum(x, 0)),
+    # The table is flat from zero down, and one such input must not turn the gradient to NaN.
+    "rsqrt": lambda x: jnp.where(x > 0, lax.rsqrt(jnp.where(x > 0, x, 1)), jnp.inf),
     "logistic": jax.nn.sigmoid,
     "tanh": jnp.tanh,
     "gelu": functools.partial(jax.nn.gelu, approximate=False),

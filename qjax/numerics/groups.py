@@ -37,6 +37,7 @@ class Groups:
 
     def split(self, x: jax.Array) -> jax.Array:
         """The grouped view. A short last block is filled with NaN, which ranges ignore."""
+        x = self._keep_blocks_whole(x)
         if self._padded != self.shape:
             widths = [(0, full - size) for full, size in zip(self._padded, self.shape, strict=True)]
             fill = jnp.nan if jnp.issubdtype(x.dtype, jnp.floating) else 0
@@ -66,3 +67,13 @@ class Groups:
             f"{what} has shape {values.shape}, but {self.spec} on an array of shape {self.shape} "
             f"needs {self.scale_shape} or a scalar."
         )
+
+    def _keep_blocks_whole(self, x: jax.Array) -> jax.Array:
+        """Under explicit sharding, replicate each axis on which a block would span two devices."""
+        sharding = jax.typeof(x).sharding
+        if self.spec.block_size is None or not any(sharding.spec):
+            return x
+        pieces = zip(sharding.shard_shape(x.shape), self.spec.block_shape(x.shape), strict=True)
+        whole = [length % (block or 1) == 0 for length, block in pieces]
+        names = (name if keep else None for name, keep in zip(sharding.spec, whole, strict=False))
+        return jax.sharding.reshard(x, sharding.update(spec=jax.P(*names)))

@@ -107,4 +107,4 @@ def test_descent_finds_the_best_step():
     step = jnp.float32(1)
     for _ in range(200):
         step -= 0.005 * loss(step)[1]
-    assert step == pytest.approx(0.335, abs=0.03)  # Max (1960): 16 uniform levels for a Gaussian.
+    assert step == pytest.approx(0.335, abs=0.03)  # The best for 16 levels and normal data.

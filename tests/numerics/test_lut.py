@@ -102,6 +102,11 @@ def test_slope_and_base_words():
     assert_array_equal(base + slope, table.entries[1:])
 
 
+def test_the_gradient_of_rsqrt_is_finite_from_zero_down():
+    gradient = jax.vmap(jax.grad(lambda x: lut.activation(x, "rsqrt", *GRIDS)))
+    assert_allclose(gradient(jnp.array([-1.0, 0, 4])), [0, 0, -1 / 16], rtol=1e-6)
+
+
 def test_rsqrt_gives_the_top_code_at_zero():
     assert lut.build("rsqrt", 0.05, -60, 0.5, -128)(np.int8([-61, -60, -59])).tolist() == [
         127,

@@ -67,6 +67,17 @@ def test_sharded_results_equal_one_device_and_stay_sharded(fn, kind):
     assert found.sharding.shard_shape(X.shape) == (128, 128)
 
 
+@pytest.mark.parametrize("block_size", [48, 256])
+def test_blocks_may_span_explicitly_sharded_devices(block_size):
+    def round_trips(x):
+        spec = Spec("uint4", 1, block_size)
+        return dequantize(quantize(x, spec)), *jax.jvp(lambda x: fake_quant(x, spec), (x,), (x,))
+
+    wanted = on_cpu(round_trips, X)
+    with jax.set_mesh(cpu_mesh(AxisType.Explicit)):
+        assert_array_equal(jax.jit(round_trips)(jax.device_put(X, P("a", "b"))), wanted)
+
+
 def test_finding_a_range_gathers_no_weight():
     x = jax.device_put(normal(1024, 256), NamedSharding(cpu_mesh(AxisType.Auto), P("a", "b")))
     for name in ("tensor", "column", "percentile"):
