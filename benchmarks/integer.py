@@ -22,7 +22,7 @@ import qjax
 from benchmarks.timing import median_seconds
 from examples.demo import ResidualCnn
 from examples.resnet18 import ResNet18
-from examples.runtimes import Runner
+from qjax.runtimes.litert import open_litert
 
 ON_CPU = jax.default_backend() == "cpu"
 # Each is the most that qjax may take, as a multiple of float, on the CPU.
@@ -141,7 +141,7 @@ def inference() -> None:
         candidates = {"float": forward(model, x), "qjax": lambda: converted(x)}
         if ON_CPU:  # Qwix's int8 convolutions do not compile on a GPU.
             qjax.export(converted, folder / f"{batch}.tflite", batch_size=batch)
-            runner = Runner(folder / f"{batch}.tflite", "LiteRT XNNPACK", threads=2)
+            runner = open_litert(folder / f"{batch}.tflite", "AUTO", threads=2)
             peer = qwix.quantize_model(nnx.clone(model), qwix.PtqProvider(QWIX_RULES), x[:1])
             codes = np.asarray(converted.quantize_inputs(x))
             candidates |= {"Qwix": forward(peer, x), "LiteRT": lambda: runner(codes)}

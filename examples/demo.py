@@ -1,4 +1,4 @@
-"""Trains a CNN in float, then through int8, exports it, and checks the file in LiteRT.
+"""Trains a CNN in float, then through int8, exports it, and checks the files in their runtimes.
 
 python -m examples.demo [--fashion-mnist FOLDER] [--out FOLDER]
 """
@@ -17,7 +17,7 @@ from rich.table import Table
 
 import qjax
 from examples import datasets
-from examples.runtimes import RUNTIMES, Runner
+from examples.shipping import run_everywhere
 
 BATCH, TEST_BATCH = 64, 100
 
@@ -72,9 +72,8 @@ def train(model: nnx.Module, data: datasets.Dataset, steps: int, rate: float, ti
     model.eval()
 
 
-def predict(run: Callable[[np.ndarray], jax.Array], images: np.ndarray, title: str) -> np.ndarray:
-    batches = np.split(images, len(images) // TEST_BATCH)
-    return np.concatenate([run(x) for x in track(batches, f"{title:16}", transient=True)])
+def predict(run: Callable[[np.ndarray], jax.Array], images: np.ndarray) -> np.ndarray:
+    return np.concatenate([run(x) for x in np.split(images, len(images) // TEST_BATCH)])
 
 
 def run(data: datasets.Dataset, float_steps: int, qat_steps: int, out: pathlib.Path) -> int:
@@ -86,25 +85,17 @@ def run(data: datasets.Dataset, float_steps: int, qat_steps: int, out: pathlib.P
     qjax.calibrate(qmodel, np.split(data.train_images[: 16 * BATCH], 16))
     train(qmodel, data, qat_steps, 2e-4, "int8 training")
     imodel = qjax.convert(qmodel)
-    out.mkdir(parents=True, exist_ok=True)
-    file = out / "net.tflite"
-    qjax.export(imodel, file)
-    qjax.export(imodel, out / "net.safetensors")
-
-    def in_runtime(name: str) -> Callable[[np.ndarray], np.ndarray]:
-        runner = Runner(file, name)
-        return lambda batch: np.concatenate([runner.on_reals([x[None]])[0] for x in batch])
 
     forward = nnx.jit(lambda model, x: model(x))
     forms = {
         "float": lambda x: forward(model, x),
         "wrapped, eval": qmodel,
         "converted, JAX": imodel,
-        **{name: in_runtime(name) for name in RUNTIMES},
     }
-    logits = {name: predict(form, data.test_images, name) for name, form in forms.items()}
-    float_bytes = sum(x.nbytes for x in jax.tree.leaves(nnx.state(model, nnx.Param)))
-    sizes = {"float": float_bytes, **dict.fromkeys(RUNTIMES, file.stat().st_size)}
+    logits = {name: predict(form, data.test_images) for name, form in forms.items()}
+    sizes = {"float": sum(x.nbytes for x in jax.tree.leaves(nnx.state(model, nnx.Param)))}
+    for name, (file, y) in run_everywhere(imodel, data.test_images, out / "net").items():
+        logits[name], sizes[name] = y, file.stat().st_size
     differing = {name: int((y != logits["wrapped, eval"]).sum()) for name, y in logits.items()}
     del differing["float"]
 
@@ -117,7 +108,7 @@ def run(data: datasets.Dataset, float_steps: int, qat_steps: int, out: pathlib.P
             f"{differing[name]} of {y.size:,}" if name in differing else "",
         )
     Console().print(table)
-    print(f"Wrote {file} and {file.with_suffix('.safetensors')}.")
+    print(f"The files are in {out}.")
     return sum(differing.values())
 
 
@@ -133,7 +124,7 @@ def main() -> None:
         data = datasets.fashion_mnist(folder) if folder else datasets.digits()
     except OSError as error:
         parser.error(f"cannot read Fashion-MNIST: {error}")
-    steps = (3000, 600) if folder else (500, 200)
+    steps = (3000, 600) if folder else (800, 300)
     raise SystemExit(run(data, *steps, options.out) > 0)
 
 

@@ -1,4 +1,4 @@
-"""Quantizes the published ResNet-18 on real photographs, and checks the file against JAX.
+"""Quantizes the published ResNet-18 on real photographs, and checks the files against JAX.
 
 python -m examples.resnet18 [--weights FILE] [--out FOLDER]
 """
@@ -16,7 +16,7 @@ from safetensors.numpy import load_file
 from sklearn.datasets import load_sample_images
 
 import qjax
-from examples.runtimes import RUNTIMES, Runner
+from examples.shipping import run_everywhere
 
 REPOSITORY = "timm/resnet18.a1_in1k"
 MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
@@ -98,22 +98,17 @@ def run(model: ResNet18, calibration: np.ndarray, images: np.ndarray, out: pathl
     qmodel = qjax.wrap(model, "int8", images[:1])
     qjax.calibrate(qmodel, np.split(calibration, len(calibration) // 6))
     imodel = qjax.convert(qmodel)
-    out.mkdir(parents=True, exist_ok=True)
-    file = out / "resnet18.tflite"
-    qjax.export(imodel, file)
-    print(f"Wrote {file}: {file.stat().st_size / 1e6:.1f} MB.")
 
     expected, logits = np.asarray(nnx.jit(lambda m, x: m(x))(model, images)), qmodel(images)
     agree = np.sum(logits.argmax(-1) == expected.argmax(-1))
     print(f"int8 picks the float model's class for {agree} of {len(images)} images;", end=" ")
     print(f"their logits correlate at {np.corrcoef(logits.ravel(), expected.ravel())[0, 1]:.4f}.")
     results = {"converted, JAX": imodel(images)}
-    for name in RUNTIMES:
-        runner = Runner(file, name)
-        results[name] = np.concatenate([runner.on_reals([x[None]])[0] for x in images])
+    for name, (file, y) in run_everywhere(imodel, images, out / "resnet18").items():
+        results[f"{name}, {file.stat().st_size / 1e6:.1f} MB"] = y
     differing = {name: int(np.sum(result != logits)) for name, result in results.items()}
     for name, count in differing.items():
-        print(f"{name:17} {count} of {logits.size:,} logits differ from the wrapped model's.")
+        print(f"{name:32} {count} of {logits.size:,} logits differ from the wrapped model's.")
     return sum(differing.values())
 
 

@@ -2,13 +2,14 @@
 
 from qjax import fixed_point, fp8, interop, linen, lut, nnx
 from qjax.errors import FileFormatError, NotCalibratedError, RecipeError, UnsupportedOpError
-from qjax.files import export, load
+from qjax.files import export, load, read_constants
 from qjax.integer.model import IntegerModel
 from qjax.nnx.calibration import calibrate
 from qjax.nnx.conversion import convert
 from qjax.nnx.wrapped import wrap
 from qjax.numerics import QArray, Spec, dequantize, fake_quant, learned_fake_quant, pack, quantize
 from qjax.recipe import Recipe
+from qjax.verification import verify
 
 __all__ = [
     "FileFormatError",
@@ -34,5 +35,7 @@ __all__ = [
     "nnx",
     "pack",
     "quantize",
+    "read_constants",
+    "verify",
     "wrap",
 ]

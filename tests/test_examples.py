@@ -19,7 +19,7 @@ def test_the_demo_on_digits(tmp_path, capsys):
     assert demo.run(datasets.digits(), 300, 100, tmp_path) == 0
     in_float, *in_int8 = accuracies(capsys.readouterr().out)
     assert min(in_int8) > in_float - 1 > 96
-    assert {file.name for file in tmp_path.iterdir()} == {"net.tflite", "net.safetensors"}
+    assert {file.name for file in tmp_path.iterdir()} >= {"net.tflite", "net.safetensors"}
 
 
 def test_the_demo_on_fashion_mnist(tmp_path, capsys):

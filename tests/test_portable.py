@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import qjax
-from examples.runtimes import RUNTIMES, Runner
+from qjax import runtimes
 from qjax.integer import ops, portable
 from qjax.integer.graph import Graph, Node, Port, Quantization
 from qjax.integer.grid import Grid
 from qjax.kernels.windows import Window
-from tests.models.support import normal
+from tests.models.support import assert_runtimes_agree, normal
 
 
 def sweep(op, divisors, zero_point, rng):
@@ -41,21 +41,20 @@ def sweep(op, divisors, zero_point, rng):
     return qjax.IntegerModel(Quantization(grids, {"y": constants}), graph, *trees), codes
 
 
-def differing(op, divisors, zero_point, folder):
-    model, codes = sweep(op, divisors, zero_point, np.random.default_rng(zero_point + 128))
-    qjax.export(model, folder / "sweep.tflite")
-    outputs = [Runner(folder / "sweep.tflite", runtime)(codes)[0] for runtime in RUNTIMES]
-    return np.any(np.stack(outputs) != np.asarray(model.run(codes)), (0, 1, 2, 3))
-
-
 @pytest.mark.parametrize("op", [ops.Dense(), ops.Conv(Window((1, 1)))])
 @pytest.mark.parametrize("zero_point", [-128, 3, 127])
-def test_all_portable_divisors_agree(op, zero_point, tmp_path):
-    assert not differing(op, portable.FOR_WEIGHTS.all, zero_point, tmp_path).any()
+def test_all_portable_divisors_agree(op, zero_point):
+    rng = np.random.default_rng(zero_point + 128)
+    assert_runtimes_agree(*sweep(op, portable.FOR_WEIGHTS.all, zero_point, rng))
 
 
-def test_the_sweep_catches_divisors_that_are_not_portable(tmp_path):
-    assert differing(ops.Conv(Window((1, 1))), np.array([4, 7, 256, 4000]), -128, tmp_path).all()
+@pytest.mark.parametrize("divisor", [4, 7, 256, 4000])
+def test_the_sweep_catches_a_divisor_that_is_not_portable(divisor):
+    model, codes = sweep(
+        ops.Conv(Window((1, 1))), np.array([divisor]), -128, np.random.default_rng(0)
+    )
+    results = qjax.verify(model, codes, using=runtimes.installed(".tflite"))
+    assert results[0].differing > 0
 
 
 def test_the_chosen_divisor_is_the_largest_that_fits():

@@ -4,16 +4,19 @@ Each format is the module of this package that has its suffix for a name, import
   encode(model, name): the contents by suffix of the files to write; `name` is their stem.
   SUPPORT: the ops that it can hold, each with its constraints in words, if any.
   decode(path), if it can be read.
+  inexact(model), if some imported ops can come out differently in it.
 """
 
+import contextlib
 import importlib
 import os
 import pathlib
 import types
 import uuid
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from qjax.errors import FileFormatError
+from qjax.files.constant import StoredConstant
 from qjax.integer.model import IntegerModel
 from qjax.numerics.checks import check_choice
 
@@ -43,6 +46,7 @@ def export(
     suffix = path.suffix.lower()
     writer = format_module(suffix, WRITABLE)
     model = model if batch_size is None else model.with_batch_size(batch_size)
+    model = model if suffix == ".safetensors" else model.with_int8_codes()
     if target is None:
         contents = writer.encode(model, path.stem)
     else:
@@ -53,8 +57,29 @@ def export(
 def load(path: str | os.PathLike[str]) -> IntegerModel:
     """Reads a .safetensors file that `export` wrote, or any tool's int8 .tflite file."""
     path = pathlib.Path(path)
-    try:
+    with _naming(path):
         return format_module(path.suffix.lower(), READABLE).decode(path)
+
+
+def read_constants(path: str | os.PathLike[str]) -> dict[str, StoredConstant]:
+    """The numeric constants of any .tflite file by name, whether or not `load` can run it."""
+    path = pathlib.Path(path)
+    with _naming(path):
+        return format_module(path.suffix.lower(), [".tflite"]).read_constants(path)
+
+
+def inexact(model: IntegerModel, suffix: str) -> dict[str, str]:
+    """The nodes whose bits are not guaranteed in a format, each with its bound.
+
+    There are none in a model that qjax trained.
+    """
+    return getattr(format_module(suffix), "inexact", lambda model: {})(model)
+
+
+@contextlib.contextmanager
+def _naming(path: pathlib.Path) -> Iterator[None]:
+    try:
+        yield
     except FileFormatError as error:
         raise FileFormatError(f"Cannot load {path}: {error}") from None
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +30,8 @@ class Port:
     name: str
     shape: Shape
     dtype: str
+    unsigned: bool = False  # Whether users see its codes as uint8, 128 higher than in the graph.
+    ties: Literal["even", "away"] = "even"  # How an input rounds from real values.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The int8 grid of an activation, and values that sit on one during training."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -18,8 +19,9 @@ class Grid(NamedTuple):
     scale: jax.Array
     zero_point: jax.Array
 
-    def quantize(self, x: jax.typing.ArrayLike) -> jax.Array:
-        return quantize(x, ACTIVATIONS, scale=self.scale, zero_point=self.zero_point).codes
+    def quantize(self, x: jax.typing.ArrayLike, ties: str = "even") -> jax.Array:
+        spec = dataclasses.replace(ACTIVATIONS, rounding=ties)
+        return quantize(x, spec, scale=self.scale, zero_point=self.zero_point).codes
 
     def dequantize(self, codes: jax.typing.ArrayLike) -> jax.Array:
         return dequantize(self.attach(codes))

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from qjax.integer import graph as graphs
-from qjax.integer.graph import Graph, Quantization
+from qjax.integer.graph import Graph, Port, Quantization
 from qjax.integer.grid import Grid
 
 
@@ -32,13 +31,14 @@ class IntegerModel:
         return _call(self, self._flatten(inputs))
 
     def run(self, *codes: Any) -> Any:
-        """int8 codes in, int8 codes out, as in the exported file."""
+        """Codes in, codes out, as in the file: int8, or uint8 where an imported file has that."""
         leaves = self._flatten(codes)
-        if wrong := [x.dtype for x in leaves if x.dtype != np.int8]:
-            raise TypeError(
-                f"run takes int8 codes; got {wrong[0]}. Get them from quantize_inputs, or call "
-                "the model itself on real values."
-            )
+        for port, x in zip(self.graph.inputs, leaves, strict=True):
+            if x.dtype != _code_type(port):
+                raise TypeError(
+                    f"run takes {_code_type(port)} codes; got {x.dtype}. Get them from "
+                    "quantize_inputs, or call the model itself on real values."
+                )
         return self.output_tree.unflatten(_run(self, leaves))
 
     def quantize_inputs(self, *inputs: Any) -> Any:
@@ -64,6 +64,16 @@ class IntegerModel:
         graph = dataclasses.replace(graph, inputs=inputs, outputs=outputs)
         return dataclasses.replace(self, graph=graph)
 
+    def with_int8_codes(self) -> "IntegerModel":
+        """The same model, with any uint8 inputs and outputs as int8, less 128."""
+        inputs, outputs = (
+            tuple(dataclasses.replace(port, unsigned=False) for port in ports)
+            for ports in (self.graph.inputs, self.graph.outputs)
+        )
+        return dataclasses.replace(
+            self, graph=dataclasses.replace(self.graph, inputs=inputs, outputs=outputs)
+        )
+
     @property
     def input_names(self) -> list[str]:
         """What exported files call the inputs, such as input_0."""
@@ -77,11 +87,11 @@ class IntegerModel:
     @property
     def input_grids(self) -> list[Grid]:
         """The `scale` and `zero_point` of each input, in the order of `jax.tree.leaves`."""
-        return [self.numbers.grids[port.name] for port in self.graph.inputs]
+        return [self._grid(port) for port in self.graph.inputs]
 
     @property
     def output_grids(self) -> list[Grid]:
-        return [self.numbers.grids[port.name] for port in self.graph.outputs]
+        return [self._grid(port) for port in self.graph.outputs]
 
     @property
     def constants(self) -> dict[str, np.ndarray]:
@@ -100,8 +110,12 @@ class IntegerModel:
         )
         return f"IntegerModel({inputs} -> {outputs}, {len(self.graph.nodes)} ops)"
 
-    def _describe(self, port: graphs.Port) -> str:
-        return f"int8{list(port.shape)}"
+    def _grid(self, port: Port) -> Grid:
+        scale, zero_point = self.numbers.grids[port.name]
+        return Grid(scale, zero_point + 128 if port.unsigned else zero_point)
+
+    def _describe(self, port: Port) -> str:
+        return f"{_code_type(port)}{list(port.shape)}"
 
     def _flatten(self, inputs: tuple[Any, ...]) -> list[Any]:
         leaves, tree = jax.tree.flatten(inputs)
@@ -125,21 +139,33 @@ def _labels(tree: Any, prefix: str) -> list[str]:
     return [f"{prefix}_{key}" for key in (keys if len({*keys}) == len(keys) else range(len(keys)))]
 
 
+def _code_type(port: Port) -> str:
+    return "uint8" if port.unsigned else "int8"
+
+
+def _recast(codes: jax.Array, dtype: str) -> jax.Array:
+    """From int8 to the uint8 that is 128 higher, or back."""
+    return codes if codes.dtype == dtype else ((codes.view("int8") ^ np.int8(-128)).view(dtype))
+
+
 @jax.jit
 def _quantize(model: IntegerModel, inputs: Sequence[jax.Array]) -> list[jax.Array]:
-    return [grid.quantize(x) for grid, x in zip(model.input_grids, inputs, strict=True)]
+    return [
+        _recast(model.numbers.grids[port.name].quantize(x, port.ties), _code_type(port))
+        for port, x in zip(model.graph.inputs, inputs, strict=True)
+    ]
 
 
 @jax.jit
 def _run(model: IntegerModel, inputs: Sequence[jax.Array]) -> list[jax.Array]:
-    codes = graphs.run(model.graph, model.numbers, inputs)
-    return [codes[port.name] for port in model.graph.outputs]
+    codes = graphs.run(model.graph, model.numbers, [_recast(x, "int8") for x in inputs])
+    return [_recast(codes[port.name], _code_type(port)) for port in model.graph.outputs]
 
 
 @jax.jit
 def _call(model: IntegerModel, inputs: Sequence[jax.Array]) -> Any:
     outputs = zip(model.graph.outputs, _run(model, _quantize(model, inputs)), strict=True)
     return model.output_tree.unflatten(
-        model.numbers.grids[port.name].dequantize(codes).astype(jnp.dtype(port.dtype))
+        model.numbers.grids[port.name].dequantize(_recast(codes, "int8")).astype(port.dtype)
         for port, codes in outputs
     )

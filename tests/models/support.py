@@ -3,10 +3,11 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from flax import nnx
 
 import qjax
-from examples.runtimes import RUNTIMES, Runner
+from qjax import runtimes
 
 
 class Net(nnx.Module):
@@ -52,15 +53,42 @@ def assert_same_bits(wrapped, folder, *inputs):
     """In the wrapped model, the converted one and every runtime. Returns the converted model."""
     expected = jax.tree.leaves(wrapped(*inputs))
     converted = qjax.convert(wrapped)
-    path = folder / "model.tflite"
-    qjax.export(converted, path)
-    results = {"converted": jax.tree.leaves(converted(*inputs))}
-    for runtime in RUNTIMES:
-        results[runtime] = Runner(path, runtime).on_reals(jax.tree.leaves(inputs))
-    for name, outputs in results.items():
+    qjax.export(converted, folder / "model.tflite")
+    by_the_file = on_reals(folder / "model.tflite", jax.tree.leaves(inputs))
+    for outputs in (jax.tree.leaves(converted(*inputs)), by_the_file):
         for actual, wanted in zip(outputs, expected, strict=True):
-            np.testing.assert_array_equal(actual.astype(wanted.dtype), wanted, name, strict=True)
+            np.testing.assert_array_equal(actual.astype(wanted.dtype), wanted, strict=True)
+    assert_runtimes_agree(converted, converted.quantize_inputs(*inputs))
     return converted
+
+
+def assert_runtimes_agree(model, *codes, imported=False):
+    """For an imported model, where its format does not own up to inexact nodes."""
+    using = [
+        runtime
+        for runtime in runtimes.installed()
+        if not imported
+        or runtime.name == "LiteRT reference"
+        or not qjax.files.inexact(model, runtime.suffix)
+    ]
+    results = qjax.verify(model, *codes, using=using)
+    assert [result for result in results if result.differing or not result.compared] == []
+
+
+def on_reals(path, inputs):
+    """Real values in and out of LiteRT, by the file's own scales and with no help from qjax."""
+    interpreter = Interpreter(str(path), experimental_op_resolver_type=OpResolverType.BUILTIN_REF)
+    interpreter.allocate_tensors()
+    for details, x in zip(interpreter.get_input_details(), inputs, strict=True):
+        scale, zero_point = details["quantization"]
+        codes = np.rint(np.asarray(x, np.float32) / np.float32(scale)) + zero_point
+        interpreter.set_tensor(details["index"], codes.clip(-128, 127).astype(np.int8))
+    interpreter.invoke()
+    return [
+        (interpreter.get_tensor(details["index"]) - np.float32(details["quantization"][1]))
+        * np.float32(details["quantization"][0])
+        for details in interpreter.get_output_details()
+    ]
 
 
 def assert_ships(model, folder, *inputs, tolerance=0.05, **options):

@@ -14,7 +14,7 @@ from ai_edge_litert.interpreter import Interpreter
 from flax import nnx
 
 import qjax
-from examples.runtimes import RUNTIMES, Runner
+from qjax import runtimes
 from tests.models.support import Net, calibrated, normal, shaken
 
 STORED = pathlib.Path(__file__).parent / "stored"
@@ -63,8 +63,8 @@ def test_a_tflite_file_has_a_signature_and_takes_any_batch_size(converted, tmp_p
     np.testing.assert_array_equal(outputs["output_features_0"], expected["features"][0])
 
     qjax.export(converted, tmp_path / "five.tflite", batch_size=5)
-    for runtime in RUNTIMES:
-        outputs = Runner(tmp_path / "five.tflite", runtime)(*codes)
+    for runtime in runtimes.installed(".tflite"):
+        outputs = runtime.open(tmp_path / "five.tflite")(*codes)
         np.testing.assert_array_equal(outputs[1], expected["logits"])
 
 

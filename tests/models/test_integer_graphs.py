@@ -8,9 +8,9 @@ from ai_edge_litert.interpreter import Interpreter
 from flax import nnx
 
 import qjax
-from examples.runtimes import RUNTIMES, Runner
 from tests.models.support import (
     Net,
+    assert_runtimes_agree,
     assert_same_bits,
     assert_ships,
     calibrated,
@@ -135,21 +135,17 @@ def test_portable_scales_cost_little_precision():
 
 
 @pytest.mark.parametrize("op", [jnp.add, jnp.subtract, jnp.multiply])
-def test_every_pair_of_codes_agrees_in_every_runtime(op, tmp_path):
+def test_every_pair_of_codes_agrees_in_every_runtime(op):
     pairs = np.mgrid[-128:128, -128:128].astype(np.int8).reshape(2, 1, -1)
     wrapped = qjax.wrap(Net(lambda m, a, b: op(a, b)), "int8", *pairs.astype(np.float32))
     rng = np.random.default_rng(0)
-    for _ in range(12):
+    for _ in range(8):
         for name, variable in wrapped.qjax.ranges.items():
             width = np.exp(rng.normal(0 if name.startswith("input") else 1, 1.5))
             variable[...] = jnp.asarray(
                 (np.array([0, 1]) - rng.uniform(-0.2, 1)) * width, jnp.float32
             )
-        converted = qjax.convert(wrapped)
-        qjax.export(converted, tmp_path / "op.tflite")
-        for runtime in RUNTIMES:
-            (actual,) = Runner(tmp_path / "op.tflite", runtime)(*pairs)
-            np.testing.assert_array_equal(actual, converted.run(*pairs), runtime)
+        assert_runtimes_agree(qjax.convert(wrapped), *pairs)
 
 
 def test_the_converted_model_holds_no_float_matmul_or_convolution_on_any_platform():

@@ -9,7 +9,6 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from numpy.typing import ArrayLike
 
-_TYPES = {"int8": schema.TensorType.INT8, "int32": schema.TensorType.INT32}
 _ALIGNMENT = 16
 _MAX_BYTES = 2**31 - 2**24  # A flatbuffer's offsets are signed 32-bit numbers.
 
@@ -45,7 +44,8 @@ class Writer:
     ) -> int:
         """Adds a tensor. `signature` is its shape with -1 for the sizes that follow the batch."""
         tensor = schema.TensorT()
-        tensor.name, tensor.shape, tensor.type = name, list(shape), _TYPES[dtype]
+        tensor.name, tensor.shape = name, list(shape)
+        tensor.type = getattr(schema.TensorType, dtype.upper())
         tensor.hasRank = True
         tensor.shapeSignature = list(signature) if signature and -1 in signature else None
         if scales is not None:
@@ -61,9 +61,12 @@ class Writer:
         array = np.asarray(array)
         array = array if array.dtype == np.int8 else array.astype("<i4")
         index = self.tensor(name, array.shape, scales, array.dtype.name)
+        self.fill(index, array)
+        return index
+
+    def fill(self, index: int, array: np.ndarray) -> None:
         self._tensors[index].buffer = len(self._buffers)
         self._buffers.append(_AlignedBuffer(data=array.ravel().view(np.uint8)))
-        return index
 
     def operator(
         self,

@@ -4,10 +4,25 @@ import jax
 
 from qjax.files.tflite.flatbuffer import Writer
 from qjax.files.tflite.operators import write_op
-from qjax.files.tflite.tensors import Activation
+from qjax.files.tflite.tensors import MAX_RANK, Activation
 from qjax.integer import ops
 from qjax.integer.graph import tensor_shapes
 from qjax.integer.model import IntegerModel
+
+SUPPORT = dict.fromkeys(ops.NAMES, "") | dict.fromkeys(
+    (ops.Add, ops.Mul, ops.Concat, ops.Pad, ops.Reshape, ops.Slice, ops.Transpose),
+    f"up to {MAX_RANK} axes",
+)
+
+
+def inexact(model: IntegerModel) -> dict[str, str]:
+    """Imported ops keep their scales, on which LiteRT's kernels disagree among themselves."""
+    return {
+        node.name: "1 code from one runtime to another"
+        for node in model.graph.nodes
+        if isinstance(node.op, ops.Softmax | ops.AveragePool)
+        or (isinstance(node.op, ops.Accumulating) and node.op.rounding != "portable")
+    }
 
 
 def encode(model: IntegerModel, name: str) -> dict[str, bytearray]:

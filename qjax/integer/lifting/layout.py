@@ -57,6 +57,12 @@ def crop(shape: Shape, bounds: Sequence[tuple[int, int, int]]) -> list[ops.Op]:
     return [ops.Slice(slices)] if any(part != (None, None, 1) for part in slices) else []
 
 
+def piece(shape: Shape, axis: int, start: int, stop: int, result: Shape) -> list[ops.Op]:
+    """One part of a split along `axis`. The shape `result` may lack that axis."""
+    bounds = [(start, stop, 1) if i == axis else (0, size, 1) for i, size in enumerate(shape)]
+    return crop(shape, bounds) + reshape(tuple(stop - start for start, stop, _ in bounds), result)
+
+
 def pad(shape: Shape, config: Sequence[tuple[int, int, int]], value: float = 0.0) -> list[ops.Op]:
     """`lax.pad`, whose (low, high, interior) can also crop, or space the elements out."""
     sequence: list[ops.Op] = []

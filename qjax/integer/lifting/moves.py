@@ -54,9 +54,7 @@ def split(builder: Builder, equation: Equation) -> None:
     edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     for output, (start, stop) in zip(equation.outputs, edges, strict=True):
         if builder.readers[output]:
-            bounds = [(start, stop, 1) if i == axis else (0, n, 1) for i, n in enumerate(shape)]
-            piece = tuple(stop - start for start, stop, _ in bounds)
-            sequence = layout.crop(shape, bounds) + layout.reshape(piece, output.shape)
+            sequence = layout.piece(shape, axis, start, stop, output.shape)
             _move(builder, equation, sequence, output)
 
 

@@ -123,9 +123,8 @@ class Accumulating(Op):
         if self.rounding == "portable":
             return portable.to_steps(acc, *constants("numerator", "divisor"))
         if self.rounding == "double":
-            return fixed_point.requantize(acc, *constants("multiplier", "shift")).astype(
-                jnp.float32
-            )
+            multiplier, shift = constants("multiplier", "shift")
+            return fixed_point.requantize(acc, multiplier, shift).astype(jnp.float32)
         return _in_float64(acc, site.inputs[0].scale, *constants("weight_scale"), site.output.scale)
 
     def _round(self, site: Site, steps: jax.Array) -> jax.Array:

@@ -1,0 +1,184 @@
+"""The `qjax` command."""
+
+import io
+import pathlib
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any
+
+import jax
+import numpy as np
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from qjax import files, runtimes, verification
+from qjax.errors import UnsupportedOpError
+from qjax.integer import ops
+from qjax.integer.graph import tensor_shapes
+from qjax.integer.model import IntegerModel
+
+app = typer.Typer(
+    help="Look into, convert, run and check integer models.",
+    no_args_is_help=True,
+    add_completion=False,
+)
+ModelFile = Annotated[pathlib.Path, typer.Argument(help="A .tflite or .safetensors model.")]
+InputFiles = typer.Argument(help="A .npy file for each input: codes, or real values as floats.")
+
+
+@app.command()
+def inspect(file: ModelFile) -> None:
+    """List a model's ops, or a .tflite file's constants if its ops cannot run."""
+    try:
+        model = files.load(file)
+    except UnsupportedOpError as error:
+        rows = [
+            (name, c.values.dtype, list(c.values.shape), 0 if c.scale is None else c.scale.size)
+            for name, c in files.read_constants(file).items()
+        ]
+        _print_table(("Constant", "Type", "Shape", "Scales"), rows)
+        print(_printable(error))
+        return
+    graph, numbers = model.graph, jax.device_get(model.numbers)
+    shapes = tensor_shapes(graph, numbers)
+    kinds = {port.name: "input" for port in graph.inputs}
+    kinds |= {node.name: ops.NAMES[type(node.op)] for node in graph.nodes}
+
+    def row(name: str) -> tuple[Any, ...]:
+        (scale, zero_point), weights = (
+            numbers.grids[name],
+            numbers.constants.get(name, {}).get("weights"),
+        )
+        count = "" if weights is None else f"{weights.size:,}"
+        return name, kinds[name], list(shapes[name]), f"{scale:.4g}", zero_point, count
+
+    _print_table(("Tensor", "Op", "Shape", "Scale", "Zero point", "Weights"), map(row, kinds))
+    print(f"{model}, with {'any' if graph.any_batch else 'a fixed'} batch size.")
+    for suffix in dict.fromkeys(runtime.suffix for runtime in runtimes.installed()):
+        _print_inexact(model, suffix)
+
+
+@app.command()
+def export(
+    source: ModelFile,
+    destination: Annotated[pathlib.Path, typer.Argument(help=" ".join(files.WRITABLE))],
+    batch_size: Annotated[int | None, typer.Option(help="By default the source's.")] = None,
+    target: Annotated[str | None, typer.Option(help="An NPU that must run every op.")] = None,
+) -> None:
+    """Write a model in another format."""
+    model = files.load(source)
+    if destination.exists() and destination.samefile(source):
+        raise ValueError(f"{destination} is the source itself. Choose another name.")
+    files.export(model, destination, batch_size=batch_size, target=target)
+    print(f"Wrote {destination}.")
+    _print_inexact(model, destination.suffix.lower())
+
+
+@app.command()
+def run(
+    file: ModelFile,
+    inputs: Annotated[list[pathlib.Path], InputFiles],
+    out: Annotated[pathlib.Path | None, typer.Option(help="Save the outputs as .npz.")] = None,
+) -> None:
+    """Run a model in JAX. Codes give codes, and real values give real values."""
+    model = files.load(file)
+    arrays = _read_inputs(model, inputs)
+    function = model if arrays[0].dtype.kind == "f" else model.run
+    results = jax.tree.leaves(function(*model.input_tree.unflatten(arrays)))
+    outputs: dict[str, Any] = {
+        name: np.asarray(y, np.float32 if y.dtype == "bfloat16" else None)
+        for name, y in zip(model.output_names, results, strict=True)
+    }
+    if out is None:
+        print("\n".join(f"{_printable(name)}:\n{y}" for name, y in outputs.items()))
+        return
+    if out.suffix.lower() != ".npz":
+        raise ValueError(f"--out must name an .npz file; got {out}.")
+    np.savez(contents := io.BytesIO(), **outputs)
+    files.write_atomically({out: contents.getvalue()})
+
+
+@app.command()
+def verify(
+    file: ModelFile,
+    inputs: Annotated[list[pathlib.Path] | None, InputFiles] = None,
+    batches: Annotated[int, typer.Option(min=1, help="Of random codes, without inputs.")] = 16,
+) -> None:
+    """Run a model in every installed runtime. Exits with 1 if any differs from JAX."""
+    model = files.load(file)
+    codes = _read_inputs(model, inputs) if inputs else _random_codes(model, batches)
+    if codes[0].dtype.kind == "f":
+        codes = jax.tree.leaves(model.quantize_inputs(*model.input_tree.unflatten(codes)))
+    original = file if file.suffix.lower() == ".tflite" else None
+    results = list(verification.compare(model, codes, runtimes.installed(), original))
+    rows = [
+        (r.runtime, f"{r.differing:,} of {r.compared:,}", r.largest or "", r.first_layer or "")
+        for r in results
+        if r.compared
+    ]
+    _print_table(("Runtime", "Differing outputs", "By up to", "First layer that differs"), rows)
+    for result in results:
+        if result.error:
+            print(f"{result.runtime} did not run it: {_printable(result.error)}")
+    for runtime in runtimes.ALL:
+        if not runtime.is_installed():
+            print(f"{runtime.name} is not installed: {runtime.how_to_install}")
+    raise typer.Exit(int(not results or any(r.differing or r.error for r in results)))
+
+
+def main() -> None:
+    try:
+        app()
+    except (OSError, ValueError, TypeError, ModuleNotFoundError) as error:
+        print(f"qjax: {_printable(error)}", file=sys.stderr)
+        sys.exit(2)
+
+
+def _read_inputs(model: IntegerModel, paths: Sequence[pathlib.Path]) -> list[np.ndarray]:
+    if len(paths) != len(model.graph.inputs):
+        raise ValueError(f"The model takes {', '.join(model.input_names)}; got {len(paths)} files.")
+    arrays = []
+    for path in paths:
+        try:
+            # Mapping it first finds a header that claims more than the file holds.
+            arrays.append(np.array(np.lib.format.open_memmap(path, "r")))
+        except ValueError as error:
+            raise ValueError(f"{path} is no readable .npy file: {error}") from None
+    if len({array.dtype.kind == "f" for array in arrays}) > 1:
+        raise ValueError("Give all inputs as codes, or all as real values.")
+    return arrays
+
+
+def _random_codes(model: IntegerModel, batches: int) -> list[np.ndarray]:
+    """Noise of many widths and means, since full-range noise saturates most models."""
+    rng, codes = np.random.default_rng(0), []
+    for port in model.graph.inputs:
+        draws = [
+            rng.normal(rng.uniform(-100, 100), rng.uniform(2, 80), port.shape).clip(-128, 127)
+            for _ in range(batches if model.graph.any_batch else 1)
+        ]
+        x = np.concatenate(draws) if len(draws) > 1 else draws[0]
+        codes.append((x + 128).astype(np.uint8) if port.unsigned else x.astype(np.int8))
+    return codes
+
+
+def _print_inexact(model: IntegerModel, suffix: str) -> None:
+    if bounds := files.inexact(model, suffix):
+        print(f"In {suffix}, the bits of these ops are not guaranteed:")
+        _print_table(("Op", "Can differ by"), bounds.items())
+
+
+def _print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    table = Table(box=None, pad_edge=False)
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(_printable(cell)) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 200).print(table)
+
+
+def _printable(value: object) -> str:
+    """Names from a file must not steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(value))

@@ -1,0 +1,123 @@
+"""An int8 or uint8 .tflite file as a graph that computes what LiteRT's reference kernels do."""
+
+import math
+import pathlib
+from collections.abc import Callable
+
+import jax
+
+from qjax.errors import FileFormatError, UnsupportedOpError
+from qjax.files.tflite.importing import arithmetic, layers, moves, tables
+from qjax.files.tflite.importing.batching import for_any_batch
+from qjax.files.tflite.importing.context import Context
+from qjax.files.tflite.parsing import MAX_ELEMENTS, File, Operator, Tensor, reporting_damage
+from qjax.integer.graph import Graph, Port, Quantization, tensor_shapes
+from qjax.integer.model import IntegerModel
+
+READERS: dict[str, Callable[[Context, Operator], None]] = {
+    **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D"), layers.conv),
+    "TRANSPOSE_CONV": layers.transpose_conv,
+    "FULLY_CONNECTED": layers.fully_connected,
+    **dict.fromkeys(("AVERAGE_POOL_2D", "MAX_POOL_2D"), layers.pool),
+    **dict.fromkeys(("ADD", "SUB", "MUL"), arithmetic.binary),
+    **dict.fromkeys(("MEAN", "REDUCE_MAX"), arithmetic.reduce),
+    "SOFTMAX": arithmetic.softmax,
+    **dict.fromkeys(("LOGISTIC", "TANH", "GELU", "EXP", "RSQRT", "HARD_SWISH"), tables.function),
+    **dict.fromkeys(
+        ("QUANTIZE", "RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1", "LEAKY_RELU"), tables.rescale
+    ),
+    **dict.fromkeys(("MAXIMUM", "MINIMUM"), tables.bound),
+    "GATHER": tables.gather,
+    **dict.fromkeys(("RESHAPE", "SQUEEZE", "EXPAND_DIMS"), moves.reshape),
+    "TRANSPOSE": moves.transpose,
+    **dict.fromkeys(("PAD", "PADV2"), moves.pad),
+    "SLICE": moves.slice_by_size,
+    "STRIDED_SLICE": moves.strided_slice,
+    **dict.fromkeys(("SPLIT", "SPLIT_V", "UNPACK"), moves.split),
+    **dict.fromkeys(("CONCATENATION", "PACK"), moves.concatenate),
+    "RESIZE_NEAREST_NEIGHBOR": moves.resize_nearest,
+    "SPACE_TO_BATCH_ND": moves.space_to_batch,
+    "BATCH_TO_SPACE_ND": moves.batch_to_space,
+}
+# These operands only state the output's shape. Converters compute them from the batch size.
+_SHAPE_OPERANDS = {"RESHAPE": 1, "TRANSPOSE_CONV": 0, "RESIZE_NEAREST_NEIGHBOR": 1, "SLICE": 2}
+
+
+def decode(path: pathlib.Path) -> IntegerModel:
+    with reporting_damage():
+        file = File(path)
+        inputs, operators, outputs = file.main_graph()
+        producers = {y: operator for operator in operators for y in operator.outputs}
+        if len({*producers, *inputs}) < sum(len(o.outputs) for o in operators) + len(inputs):
+            raise FileFormatError("it is damaged: one of its tensors is written twice.")
+        if not inputs or not outputs:
+            raise FileFormatError("it has no inputs or no outputs.")
+        context = Context(file, producers)
+
+        # A float input or output is only a QUANTIZE or DEQUANTIZE away from its codes.
+        quantizers = {o.inputs[0]: o.outputs[0] for o in operators if o.code == "QUANTIZE"}
+        first = [quantizers.get(x, x) if x.type == "FLOAT32" else x for x in inputs]
+        last = [_before_dequantize(producers, y) for y in outputs]
+        try:
+            for x, codes in zip(inputs, first, strict=True):
+                context.names[codes] = context.declare(x, context.grid(codes))
+            for operator in _needed(operators, producers, first, last):
+                _read(context, operator)
+            ports = [tuple(_port(context, x) for x in tensors) for tensors in (first, last)]
+        except UnsupportedOpError as error:
+            raise UnsupportedOpError(
+                f"Cannot run {path}: {error}. qjax.read_constants can still read its constants."
+            ) from None
+
+        graph = Graph(ports[0], tuple(context.nodes), ports[1])
+        numbers = Quantization(context.grids, context.constants)
+        shapes = tensor_shapes(graph, numbers)
+        if not all(0 < math.prod(shape) <= MAX_ELEMENTS for shape in shapes.values()):
+            raise ValueError("one of its tensors is empty or too large")
+        for tensor, name in context.names.items():
+            if shapes[name] != tensor.shape:
+                raise ValueError(
+                    f"{name!r} states the shape {tensor.shape}, but has {shapes[name]}"
+                )
+    trees = ((0,) * len(inputs), (0,) * len(outputs) if len(outputs) > 1 else 0)
+    graph = for_any_batch(graph, shapes)
+    return IntegerModel(jax.device_put(numbers), graph, *map(jax.tree.structure, trees))
+
+
+def _read(context: Context, operator: Operator) -> None:
+    where = f"{operator.code} ({operator.outputs[0].name!r})"
+    if operator.code not in READERS:
+        raise UnsupportedOpError(f"{where} is not among the operators that qjax runs")
+    try:
+        READERS[operator.code](context, operator)
+    except UnsupportedOpError as error:
+        raise UnsupportedOpError(f"in {where}, {error}") from None
+
+
+def _needed(
+    operators: list[Operator],
+    producers: dict[Tensor, Operator],
+    inputs: list[Tensor],
+    outputs: list[Tensor],
+) -> list[Operator]:
+    wanted: set[Tensor | None] = set(outputs)
+    given, needed = set(inputs), []
+    for operator in reversed(operators):
+        if wanted.intersection(operator.outputs) - given:
+            needed.append(operator)
+            skipped = _SHAPE_OPERANDS.get(operator.code)
+            if operator.code == "GATHER":
+                wanted.add(tables.gathered_codes(producers, operator))
+            else:
+                wanted.update(x for i, x in enumerate(operator.inputs) if i != skipped)
+    return needed[::-1]
+
+
+def _before_dequantize(producers: dict[Tensor, Operator], y: Tensor) -> Tensor:
+    operator = producers.get(y)
+    return (operator and operator.code == "DEQUANTIZE" and operator.inputs[0]) or y
+
+
+def _port(context: Context, tensor: Tensor) -> Port:
+    unsigned = tensor.type == "UINT8"
+    return Port(context.read(tensor), tensor.shape, "float32", unsigned=unsigned, ties="away")

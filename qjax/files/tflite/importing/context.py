@@ -1,0 +1,124 @@
+"""The graph that grows as a file's operators are read. uint8 tensors become int8, less 128."""
+
+import collections
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from qjax import fixed_point
+from qjax.errors import FileFormatError, UnsupportedOpError
+from qjax.files.constant import StoredConstant
+from qjax.files.tflite.constants import read_constant, read_values
+from qjax.files.tflite.fusing import FUSED_ACTIVATIONS
+from qjax.files.tflite.parsing import File, Operator, Tensor
+from qjax.integer import ops
+from qjax.integer.graph import Node
+from qjax.integer.grid import HIGHEST, LOWEST, Grid
+from qjax.numerics.exact import TINY
+from qjax.numerics.host import round_away
+
+OFFSETS = {"INT8": 0, "UINT8": -128}
+_BOUNDS = {getattr(schema.ActivationFunctionType, k): v for k, v in FUSED_ACTIVATIONS.items()}
+
+
+class Context:
+    def __init__(self, file: File, producers: dict[Any, Operator]) -> None:
+        self.file, self.producers = file, producers
+        self.nodes: list[Node] = []
+        self.grids: dict[str, Grid] = {}
+        self.constants: dict[str, ops.Constants] = {}
+        self.names: dict[Tensor, str] = {}
+        self._counts: collections.Counter[str] = collections.Counter()
+
+    def read(self, tensor: Any) -> str:
+        """The name of an activation. A constant that is used as one becomes a node."""
+        if tensor not in self.names:
+            if tensor.data is None:
+                raise FileFormatError(
+                    f"it is damaged: {tensor.name!r} is read before it is computed, or in a cycle."
+                )
+            grid, codes = self.grid(tensor), self.values(tensor) + np.int16(OFFSETS[tensor.type])
+            constants = {"codes": codes.astype(np.int8)}
+            self.names[tensor] = self.emit(tensor, ops.Constant(), [], constants, grid)
+        return self.names[tensor]
+
+    def declare(self, tensor: Tensor, grid: Grid) -> str:
+        name = tensor.name[:200] or "tensor"
+        while name in self.grids:
+            self._counts[name] += 1
+            name += f"#{self._counts[name] + 1}"
+        self.grids[name] = grid
+        return name
+
+    def emit(
+        self,
+        named_after: Tensor,
+        op: ops.Op,
+        inputs: list[str],
+        constants: ops.Constants | None = None,
+        grid: Grid | None = None,
+    ) -> str:
+        """Adds a node. By default it keeps the grid of its first input."""
+        self.file.spend(len(inputs))
+        name = self.declare(named_after, grid or self.grids[inputs[0]])
+        self.nodes.append(Node(name, op, tuple(inputs)))
+        if isinstance(op, ops.Pad) and not constants:
+            constants = {"value": np.int8(self.grids[name].zero_point)}
+        if constants:
+            self.constants[name] = constants
+        return name
+
+    def emit_all(self, named_after: Tensor, sequence: Iterable[ops.Op], name: str) -> str:
+        for op in sequence:
+            name = self.emit(named_after, op, [name])
+        return name
+
+    def finish(self, tensor: Tensor, name: str) -> None:
+        """`name` holds the codes of `tensor`. LiteRT copies codes even where the grids differ."""
+        if self.grids[name] != (grid := self.grid(tensor)):
+            identity = np.arange(LOWEST, HIGHEST + 1).astype(np.int8)
+            name = self.emit(tensor, ops.Table(), [name], {"entries": identity}, grid)
+        self.names[tensor] = name
+
+    def grid(self, tensor: Any) -> Grid:
+        table = tensor.quantization
+        if tensor.type not in OFFSETS or table is None or table.ScaleLength() != 1:
+            raise UnsupportedOpError(
+                f"{tensor.name!r} is {tensor.type}, not int8 or uint8 with one scale"
+            )
+        zero_point = (table.ZeroPoint(0) if table.ZeroPointLength() else 0) + OFFSETS[tensor.type]
+        if not (TINY <= table.Scale(0) < math.inf and LOWEST <= zero_point <= HIGHEST):
+            raise ValueError(f"{tensor.name!r} has an impossible scale or zero point")
+        return Grid(np.float32(table.Scale(0)), np.int32(zero_point))  # type: ignore[arg-type]
+
+    def values(self, tensor: Any) -> np.ndarray:
+        return read_values(self.file, _constant(tensor))
+
+    def constant(self, tensor: Any) -> StoredConstant:
+        return read_constant(self.file, _constant(tensor), self.file.tensors[0])
+
+
+def _constant(tensor: Tensor) -> Tensor:
+    if tensor.data is None:
+        raise UnsupportedOpError(f"{tensor.name!r} is not a constant")
+    return tensor
+
+
+def clamp(grid: Grid, bounds: tuple[float, float]) -> np.ndarray:
+    steps = round_away(np.array(bounds, np.float32) / np.float32(grid.scale))
+    return np.clip(steps + np.float32(grid.zero_point), LOWEST, HIGHEST).astype(np.int8)
+
+
+def fused_clamp(grid: Grid, options: Any) -> np.ndarray:
+    activation = options.fusedActivationFunction if options else 0
+    if activation not in _BOUNDS:
+        raise UnsupportedOpError("its fused activation is not a clamp")
+    return clamp(grid, _BOUNDS[activation])
+
+
+def factor(real: Any) -> ops.Constants:
+    multiplier, shift = fixed_point.multiplier_and_shift(real)
+    return {"multiplier": multiplier, "shift": shift}
