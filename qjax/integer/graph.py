@@ -81,9 +81,16 @@ def run(graph: Graph, numbers: Quantization, inputs: Sequence[jax.Array]) -> dic
 def tensor_shapes(
     graph: Graph, numbers: Quantization, batch_size: int | None = None
 ) -> dict[str, Shape]:
-    inputs = [jax.ShapeDtypeStruct(shape, jnp.int8) for shape in graph.input_shapes(batch_size)]
-    tensors = jax.eval_shape(functools.partial(run, graph), numbers, inputs)
-    return {name: tensor.shape for name, tensor in tensors.items()}
+    shapes = {p.name: s for p, s in zip(graph.inputs, graph.input_shapes(batch_size), strict=True)}
+    for node in graph.nodes:
+        inputs = [shapes[name] for name in node.inputs]
+        shapes[node.name] = output_shape(node.op, numbers.site(node), inputs)
+    return shapes
+
+
+def output_shape(op: Op, site: Site, inputs: Sequence[Shape]) -> Shape:
+    codes = (jax.ShapeDtypeStruct(shape, jnp.int8) for shape in inputs)
+    return _integer.eval_shape(op, site, *codes).shape
 
 
 @functools.partial(jax.jit, static_argnums=0)  # Equal layers are traced once.

@@ -142,6 +142,7 @@ def moves(n):
     spread = n.op("SPACE_TO_BATCH_ND", [x, [2, 3], [[1, 0], [0, 2]]], n.like(x, (6, 5, 4, 6)))
     yield spread
     yield n.op("BATCH_TO_SPACE_ND", [spread, [3, 2], [[2, 0], [1, 1]]], n.like(x, (1, 13, 6, 6)))
+    yield n.op("TILE", [x, [1, 2, 1, 3]], n.like(x, (1, 18, 10, 18)))
     halves = [n.like(x, (1, 9, 10, 3)) for _ in range(2)]
     n.op("SPLIT", [[3], x], halves[0], "Split", numSplits=2)
     n.writer._operators[-1].outputs.append(halves[1][0])
@@ -188,6 +189,23 @@ def test_a_file_with_float_ends_rounds_its_input_as_litert_does(tmp_path):
         np.arange(-256, 256, dtype=np.float32)[None] / 8,
     )
     np.testing.assert_array_equal(qjax.load(path)(x), open_litert(path, "BUILTIN_REF")(x)[0])
+
+
+def test_sizes_that_the_converter_left_open(tmp_path):
+    n = Network((1, 4, 6, 2))
+
+    def stale(shape, signature):
+        return n.writer.tensor("t", shape, Scales(*n.input[2:]), signature=signature), shape
+
+    spread = n.op(
+        "SPACE_TO_BATCH_ND", [n.input, [2, 2], [[0, 0], [0, 0]]], stale((1, 2, 3, 2), (-1, 2, 3, 2))
+    )
+    whole = n.op(
+        "BATCH_TO_SPACE_ND", [spread, [4, 1], [[0, 0], [0, 0]]], stale((1, 8, 3, 2), (-1, 8, 3, 2))
+    )
+    y = n.op("RESHAPE", [whole, [1, -1, 2]], stale((1, 1, 2), (-1, -1, 2)))
+    codes = n.rng.integers(-128, 128, (5, 4, 6, 2), np.int8)
+    assert_runs_as_in_litert(n.save(tmp_path / "open.tflite", y), codes)
 
 
 def test_a_model_that_mixes_its_examples_keeps_its_batch_size(tmp_path):

@@ -25,7 +25,7 @@ _OPERATORS, _TYPES = (
 )
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False)
 class Tensor:
     name: str
     shape: tuple[int, ...]
@@ -33,12 +33,13 @@ class Tensor:
     data: np.ndarray | None  # The bytes of a constant.
     quantization: Any  # The schema's table, or None.
     sparsity: Any
+    open_axes: list[int]  # Their size is decided when the model runs.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Operator:
     code: str
-    inputs: tuple[Tensor | None, ...]
+    inputs: tuple[Any, ...]  # Each a Tensor, or None for one that is left out.
     outputs: tuple[Tensor, ...]
     options: Any
 
@@ -87,9 +88,16 @@ class File:
             )
         if table.ExternalBuffer():
             raise FileFormatError(f"the data of {text[:200]!r} lies in another file.")
+        open_axes = np.flatnonzero(vector(table.ShapeSignatureAsNumpy())[: len(shape)] < 0).tolist()
         kind, data = _TYPES.get(table.Type(), "UNKNOWN"), self._buffer(table.Buffer())
         return Tensor(
-            text, tuple(shape.tolist()), kind, data, table.Quantization(), table.Sparsity()
+            text,
+            tuple(shape.tolist()),
+            kind,
+            data,
+            table.Quantization(),
+            table.Sparsity(),
+            open_axes,
         )
 
     def _buffer(self, index: int) -> np.ndarray | None:

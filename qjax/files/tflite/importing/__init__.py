@@ -1,17 +1,16 @@
 """An int8 or uint8 .tflite file as a graph that computes what LiteRT's reference kernels do."""
 
-import math
 import pathlib
 from collections.abc import Callable
 
 import jax
 
 from qjax.errors import FileFormatError, UnsupportedOpError
-from qjax.files.tflite.importing import arithmetic, layers, moves, tables
+from qjax.files.tflite.importing import arithmetic, layers, moves, shapes, tables
 from qjax.files.tflite.importing.batching import for_any_batch
 from qjax.files.tflite.importing.context import Context
-from qjax.files.tflite.parsing import MAX_ELEMENTS, File, Operator, Tensor, reporting_damage
-from qjax.integer.graph import Graph, Port, Quantization, tensor_shapes
+from qjax.files.tflite.parsing import File, Operator, Tensor, reporting_damage
+from qjax.integer.graph import Graph, Port, Quantization
 from qjax.integer.model import IntegerModel
 
 READERS: dict[str, Callable[[Context, Operator], None]] = {
@@ -36,11 +35,18 @@ READERS: dict[str, Callable[[Context, Operator], None]] = {
     **dict.fromkeys(("SPLIT", "SPLIT_V", "UNPACK"), moves.split),
     **dict.fromkeys(("CONCATENATION", "PACK"), moves.concatenate),
     "RESIZE_NEAREST_NEIGHBOR": moves.resize_nearest,
+    "TILE": moves.tile,
     "SPACE_TO_BATCH_ND": moves.space_to_batch,
     "BATCH_TO_SPACE_ND": moves.batch_to_space,
 }
 # These operands only state the output's shape. Converters compute them from the batch size.
-_SHAPE_OPERANDS = {"RESHAPE": 1, "TRANSPOSE_CONV": 0, "RESIZE_NEAREST_NEIGHBOR": 1, "SLICE": 2}
+_SHAPE_OPERANDS = {
+    "RESHAPE": 1,
+    "TRANSPOSE_CONV": 0,
+    "RESIZE_NEAREST_NEIGHBOR": 1,
+    "SLICE": 2,
+    "TILE": 1,
+}
 
 
 def decode(path: pathlib.Path) -> IntegerModel:
@@ -60,7 +66,7 @@ def decode(path: pathlib.Path) -> IntegerModel:
         last = [_before_dequantize(producers, y) for y in outputs]
         try:
             for x, codes in zip(inputs, first, strict=True):
-                context.names[codes] = context.declare(x, context.grid(codes))
+                context.finish(codes, context.declare(x, context.grid(codes)))
             for operator in _needed(operators, producers, first, last):
                 _read(context, operator)
             ports = [tuple(_port(context, x) for x in tensors) for tensors in (first, last)]
@@ -68,19 +74,9 @@ def decode(path: pathlib.Path) -> IntegerModel:
             raise UnsupportedOpError(
                 f"Cannot run {path}: {error}. qjax.read_constants can still read its constants."
             ) from None
-
-        graph = Graph(ports[0], tuple(context.nodes), ports[1])
-        numbers = Quantization(context.grids, context.constants)
-        shapes = tensor_shapes(graph, numbers)
-        if not all(0 < math.prod(shape) <= MAX_ELEMENTS for shape in shapes.values()):
-            raise ValueError("one of its tensors is empty or too large")
-        for tensor, name in context.names.items():
-            if shapes[name] != tensor.shape:
-                raise ValueError(
-                    f"{name!r} states the shape {tensor.shape}, but has {shapes[name]}"
-                )
     trees = ((0,) * len(inputs), (0,) * len(outputs) if len(outputs) > 1 else 0)
-    graph = for_any_batch(graph, shapes)
+    graph = for_any_batch(Graph(ports[0], tuple(context.nodes), ports[1]), context.shapes)
+    numbers = Quantization(context.grids, context.constants)
     return IntegerModel(jax.device_put(numbers), graph, *map(jax.tree.structure, trees))
 
 
@@ -89,6 +85,7 @@ def _read(context: Context, operator: Operator) -> None:
     if operator.code not in READERS:
         raise UnsupportedOpError(f"{where} is not among the operators that qjax runs")
     try:
+        shapes.prepare(operator, context.resized)
         READERS[operator.code](context, operator)
     except UnsupportedOpError as error:
         raise UnsupportedOpError(f"in {where}, {error}") from None

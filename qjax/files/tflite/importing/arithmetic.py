@@ -19,8 +19,7 @@ from qjax.kernels.windows import Window
 def binary(context: Context, operator: Operator) -> None:
     (y,), inputs, tensors = operator.outputs, [], operator.inputs
     for x in tensors:
-        shape: Any = x and x.shape
-        wider = layout.reshape(shape, (1,) * (len(y.shape) - len(shape)) + shape)
+        wider = layout.reshape(x.shape, (1,) * (len(y.shape) - len(x.shape)) + x.shape)
         inputs.append(context.emit_all(y, wider, context.read(x)))
     (a, b), grid = (np.float32(context.grids[name].scale) for name in inputs), context.grid(y)
     op: ops.Op
@@ -38,7 +37,7 @@ def binary(context: Context, operator: Operator) -> None:
 
 def reduce(context: Context, operator: Operator) -> None:
     """MEAN and REDUCE_MAX."""
-    x: Any = operator.inputs[0]
+    x = operator.inputs[0]
     (y,), name, rank = operator.outputs, context.read(x), len(x.shape)
     listed = context.values(operator.inputs[1]).ravel()[: 2 * rank].tolist()
     axes = sorted({range(rank)[axis] for axis in listed})

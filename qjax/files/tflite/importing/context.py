@@ -13,9 +13,10 @@ from qjax.errors import FileFormatError, UnsupportedOpError
 from qjax.files.constant import StoredConstant
 from qjax.files.tflite.constants import read_constant, read_values
 from qjax.files.tflite.fusing import FUSED_ACTIVATIONS
-from qjax.files.tflite.parsing import File, Operator, Tensor
+from qjax.files.tflite.importing import shapes
+from qjax.files.tflite.parsing import MAX_ELEMENTS, File, Operator, Tensor
 from qjax.integer import ops
-from qjax.integer.graph import Node
+from qjax.integer.graph import Node, Quantization, Shape, output_shape
 from qjax.integer.grid import HIGHEST, LOWEST, Grid
 from qjax.numerics.exact import TINY
 from qjax.numerics.host import round_away
@@ -31,6 +32,8 @@ class Context:
         self.grids: dict[str, Grid] = {}
         self.constants: dict[str, ops.Constants] = {}
         self.names: dict[Tensor, str] = {}
+        self.shapes: dict[str, Shape] = {}
+        self.resized: set[Tensor] = set()
         self._counts: collections.Counter[str] = collections.Counter()
 
     def read(self, tensor: Any) -> str:
@@ -50,7 +53,7 @@ class Context:
         while name in self.grids:
             self._counts[name] += 1
             name += f"#{self._counts[name] + 1}"
-        self.grids[name] = grid
+        self.grids[name], self.shapes[name] = grid, tensor.shape
         return name
 
     def emit(
@@ -69,6 +72,10 @@ class Context:
             constants = {"value": np.int8(self.grids[name].zero_point)}
         if constants:
             self.constants[name] = constants
+        site = Quantization(self.grids, self.constants).site(self.nodes[-1])
+        self.shapes[name] = output_shape(op, site, [self.shapes[x] for x in inputs])
+        if math.prod(self.shapes[name]) > MAX_ELEMENTS:
+            raise ValueError(f"{name!r} is too large")
         return name
 
     def emit_all(self, named_after: Tensor, sequence: Iterable[ops.Op], name: str) -> str:
@@ -81,6 +88,7 @@ class Context:
         if self.grids[name] != (grid := self.grid(tensor)):
             identity = np.arange(LOWEST, HIGHEST + 1).astype(np.int8)
             name = self.emit(tensor, ops.Table(), [name], {"entries": identity}, grid)
+        shapes.settle(tensor, self.shapes[name], self.resized)
         self.names[tensor] = name
 
     def grid(self, tensor: Any) -> Grid:

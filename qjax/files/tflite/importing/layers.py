@@ -24,7 +24,7 @@ def conv(context: Context, operator: Operator) -> None:
     weights, scales = _weights(context, kernel, order)
     dilation = (options.dilationHFactor, options.dilationWFactor)
     op = ops.Conv(_window(x, weights.shape[:2], options, dilation), rounding="double")
-    name = _weighted(context, operator, op, context.read(x), _shape(x), weights, scales, *bias)
+    name = _weighted(context, operator, op, context.read(x), weights, scales, *bias)
     context.finish(operator.outputs[0], name)
 
 
@@ -35,15 +35,12 @@ def transpose_conv(context: Context, operator: Operator) -> None:
     forward, config = _window(y, weights.shape[:2], operator.options), [(0, 0, 0)] * 4
     for axis, stride in enumerate(forward.strides):
         before = forward.size[axis] - 1 - forward.padding[axis][0]
-        spaced = (_shape(x)[axis + 1] - 1) * stride + 1
+        spaced = (x.shape[axis + 1] - 1) * stride + 1
         after = y.shape[axis + 1] + forward.size[axis] - 1 - before - spaced
         config[axis + 1] = (before, after, stride - 1)
-    name = context.emit_all(y, layout.pad(_shape(x), config), context.read(x))
-    shape = (y.shape[0], *np.add(y.shape[1:3], forward.size) - 1, _shape(x)[3])
+    name = context.emit_all(y, layout.pad(x.shape, config), context.read(x))
     op = ops.Conv(Window(forward.size), rounding="double")
-    context.finish(
-        y, _weighted(context, operator, op, name, shape, weights[::-1, ::-1], scales, *bias)
-    )
+    context.finish(y, _weighted(context, operator, op, name, weights[::-1, ::-1], scales, *bias))
 
 
 def fully_connected(context: Context, operator: Operator) -> None:
@@ -52,9 +49,9 @@ def fully_connected(context: Context, operator: Operator) -> None:
         raise UnsupportedOpError("its weights are shuffled")
     weights, scales = _weights(context, kernel, (1, 0))
     shape = (*y.shape[:-1], len(weights))
-    name = context.emit_all(y, layout.reshape(_shape(x), shape), context.read(x))
+    name = context.emit_all(y, layout.reshape(x.shape, shape), context.read(x))
     op = ops.Dense(rounding="float64")
-    context.finish(y, _weighted(context, operator, op, name, shape, weights, scales, *bias))
+    context.finish(y, _weighted(context, operator, op, name, weights, scales, *bias))
 
 
 def pool(context: Context, operator: Operator) -> None:
@@ -106,7 +103,6 @@ def _weighted(
     operator: Operator,
     op: ops.Weighted,
     name: str,
-    shape: tuple[int, ...],
     weights: np.ndarray,
     scales: np.ndarray,
     bias_tensor: Tensor | None = None,
@@ -119,7 +115,7 @@ def _weighted(
     bias = bias.reshape(channels)
     offset = bias - source.zero_point * weights.sum(tuple(range(weights.ndim - 1)), np.int32)
     if weights.min() < LOWEST or weights.max() > HIGHEST:
-        name, weights = _split_weights(context, y, name, shape, weights)
+        name, weights = _split_weights(context, y, name, weights)
     # LiteRT's uint8 convolutions multiply these two scales in float32.
     product = source.scale * scales.astype(np.float32 if y.type == "UINT8" else np.float64)
     constants = factor(np.float64(product) / np.float64(grid.scale)) | {
@@ -133,9 +129,10 @@ def _weighted(
 
 
 def _split_weights(
-    context: Context, y: Tensor, name: str, shape: tuple[int, ...], weights: np.ndarray
+    context: Context, y: Tensor, name: str, weights: np.ndarray
 ) -> tuple[str, np.ndarray]:
     """Weights wider than int8, as parts that fit, each of which meets a copy of the input."""
+    shape = context.shapes[name]
     copies = math.ceil(int(np.abs(weights).max()) / HIGHEST)
     parts = [(weights + index) // copies for index in range(copies)]
     grouped = (*shape[:-1], shape[-1] // weights.shape[-2], weights.shape[-2])
@@ -154,7 +151,3 @@ def _window(x: Any, size: Any, options: Any, dilation: tuple[int, int] = (1, 1))
     mode = "SAME" if options.padding == schema.Padding.SAME else "VALID"
     padding = jax.lax.padtype_to_pads(x.shape[1:3], extents, strides, mode)
     return Window(bare.size, strides, layout.pair(padding, None), dilation)
-
-
-def _shape(tensor: Any) -> tuple[int, ...]:
-    return tensor.shape

@@ -1,6 +1,7 @@
 """Reading the operators that only rearrange codes."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,11 @@ from qjax.integer.lifting import layout
 
 def reshape(context: Context, operator: Operator) -> None:
     """RESHAPE, SQUEEZE and EXPAND_DIMS. The output's stated shape says all that they need."""
-    _move(context, operator, layout.reshape(_input(operator).shape, operator.outputs[0].shape))
+    _move(context, operator, layout.reshape(operator.inputs[0].shape, operator.outputs[0].shape))
 
 
 def transpose(context: Context, operator: Operator) -> None:
-    axes = range(len(_input(operator).shape))
+    axes = range(len(operator.inputs[0].shape))
     _move(context, operator, layout.transpose([axes[i] for i in _numbers(context, operator, 1)]))
 
 
@@ -34,11 +35,11 @@ def pad(context: Context, operator: Operator) -> None:
 def slice_by_size(context: Context, operator: Operator) -> None:
     starts, sizes = _numbers(context, operator, 1), operator.outputs[0].shape
     bounds = [(start, start + size, 1) for start, size in zip(starts, sizes, strict=True)]
-    _move(context, operator, layout.crop(_input(operator).shape, bounds))
+    _move(context, operator, layout.crop(operator.inputs[0].shape, bounds))
 
 
 def strided_slice(context: Context, operator: Operator) -> None:
-    options, shape, slices = operator.options, _input(operator).shape, []
+    options, shape, slices = operator.options, operator.inputs[0].shape, []
     if options.ellipsisMask or options.newAxisMask or options.offset:
         raise UnsupportedOpError("it has an ellipsis, a new axis or an offset")
     parts = zip(*(_numbers(context, operator, position) for position in (1, 2, 3)), strict=True)
@@ -58,7 +59,7 @@ def strided_slice(context: Context, operator: Operator) -> None:
 
 def split(context: Context, operator: Operator) -> None:
     """SPLIT, SPLIT_V and UNPACK."""
-    x: Any = operator.inputs[1 if operator.code == "SPLIT" else 0]
+    x = operator.inputs[1 if operator.code == "SPLIT" else 0]
     if operator.code == "UNPACK":
         axis = operator.options.axis
     else:
@@ -86,27 +87,39 @@ def concatenate(context: Context, operator: Operator) -> None:
 
 
 def resize_nearest(context: Context, operator: Operator) -> None:
-    (y,), (batch, height, width, channels) = operator.outputs, _input(operator).shape
+    (y,), (batch, height, width, channels) = operator.outputs, operator.inputs[0].shape
     if (
         y.shape[1] % height
         or y.shape[2] % width
         or (operator.options and operator.options.alignCorners)
     ):
         raise UnsupportedOpError("it does not enlarge by a whole factor, or aligns corners")
-    name = context.read(operator.inputs[0])
-    for shape, axis, copies in (
-        ((batch, height, width, channels), 3, y.shape[2] // width),
-        ((batch, height, y.shape[2] * channels), 2, y.shape[1] // height),
-    ):
-        context.file.spend(8 * copies)
-        name = context.emit(y, ops.Reshape(shape), [name])
-        name = context.emit(y, ops.Concat(axis), [name] * copies)
+    spaced = (batch, height, 1, width, channels)
+    name = context.emit(y, ops.Reshape(spaced), [context.read(operator.inputs[0])])
+    name = _tiled(context, y, name, (1, 1, y.shape[1] // height, 1, y.shape[2] // width))
     context.finish(y, context.emit(y, ops.Reshape(y.shape), [name]))
+
+
+def tile(context: Context, operator: Operator) -> None:
+    (y,), x = operator.outputs, operator.inputs[0]
+    copies = [new // old for new, old in zip(y.shape, x.shape, strict=True)]
+    context.finish(y, _tiled(context, y, context.read(x), copies))
+
+
+def _tiled(context: Context, y: Tensor, name: str, copies: Sequence[int]) -> str:
+    for axis, count in enumerate(copies):
+        if count > 1:
+            context.file.spend(8 * count)
+            name = context.emit(y, ops.Concat(axis), [name] * count)
+    return name
 
 
 def space_to_batch(context: Context, operator: Operator) -> None:
     """Converters put this and its inverse around a convolution, to dilate it."""
-    shape, (blocks, edges) = _input(operator).shape, _blocks(context, operator, _input(operator))
+    shape, (blocks, edges) = (
+        operator.inputs[0].shape,
+        _blocks(context, operator, operator.inputs[0]),
+    )
     sequence = layout.pad(shape, [(before, after, 0) for before, after in edges])
     sizes = [size + sum(pair) for size, pair in zip(shape, edges, strict=True)]
     for axis, block in enumerate(blocks, 1):
@@ -120,7 +133,7 @@ def space_to_batch(context: Context, operator: Operator) -> None:
 def batch_to_space(context: Context, operator: Operator) -> None:
     (blocks, edges), sizes = (
         _blocks(context, operator, operator.outputs[0]),
-        [*_input(operator).shape],
+        [*operator.inputs[0].shape],
     )
     sequence: list[ops.Op] = []
     for axis, block in reversed(list(enumerate(blocks, 1))):
@@ -144,10 +157,6 @@ def _blocks(context: Context, operator: Operator, whole: Tensor) -> tuple[list[i
 def _move(context: Context, operator: Operator, sequence: list[ops.Op]) -> None:
     (y,) = operator.outputs
     context.finish(y, context.emit_all(y, sequence, context.read(operator.inputs[0])))
-
-
-def _input(operator: Operator) -> Any:
-    return operator.inputs[0]
 
 
 def _numbers(context: Context, operator: Operator, position: int) -> list[int]:
