@@ -1,0 +1,90 @@
+"""The multipliers and shifts with which RESCALE gives an op's own rounding."""
+
+import dataclasses
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from qjax.integer import ops
+from qjax.numerics.host import round_away
+
+MAX_CENTRED = 255  # The largest distance of a code from a zero point.
+_CHANNELS_AT_ONCE = 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Factor:
+    """`multiplier / 2^shift` in int64 arrays, with one entry or one for each channel."""
+
+    multiplier: np.ndarray
+    shift: np.ndarray
+    rounds_twice: bool
+    inexact_channels: int = 0
+
+    @classmethod
+    def of(cls, multiplier: ArrayLike, shift: ArrayLike, double: bool) -> "Factor":
+        multiplier, shift = np.broadcast_arrays(np.ravel(multiplier), np.ravel(shift))
+        twice = double and bool(np.any(shift > 31))
+        return cls(multiplier.astype(np.int64), shift.astype(np.int64), twice)
+
+    @property
+    def limit(self) -> np.ndarray:
+        """The size of input from which TOSA leaves the result undefined."""
+        if self.rounds_twice:  # The second step takes one bit less where it has nothing to shift.
+            return 2.0 ** np.where(self.shift > 31, 30, self.shift - 2)
+        return 2.0 ** (self.shift - 1)
+
+    def part(self, channels: slice) -> "Factor":
+        if self.shift.size == 1:
+            return self
+        return Factor(self.multiplier[channels], self.shift[channels], self.rounds_twice)
+
+
+def factor_of(op: ops.Accumulating, site: ops.Site) -> Factor:
+    c = site.constants
+    factor = Factor.of(c["multiplier"], c["shift"], op.rounding == "double")
+    return _nearest_to_float64(factor, site) if op.rounding == "float64" else factor
+
+
+def weight_sums(op: ops.Weighted, constants: ops.Constants) -> np.ndarray:
+    """For each channel, the sum of the sizes of the weights that make one output."""
+    sizes = np.abs(constants["weights"]).view(np.uint8)  # Unsigned, the size of -128 is right too.
+    taps = op.window.taps if isinstance(op, ops.ScaledSum) else 1
+    return taps * sizes.reshape(-1, sizes.shape[-1]).sum(0, dtype=np.int64)
+
+
+def sum_bound(op: ops.Weighted, constants: ops.Constants) -> np.ndarray:
+    """For each channel, a size that no sum passes."""
+    return MAX_CENTRED * weight_sums(op, constants) + np.abs(constants["bias"].astype(np.int64))
+
+
+def _nearest_to_float64(factor: Factor, site: ops.Site) -> Factor:
+    """For each channel, a multiplier that steps at the same sums as the float64 product does.
+
+    The nearest one nearly always does, and if not, one of its neighbours mostly does.
+    """
+    scales = (site.inputs[0].scale, site.constants["weight_scale"], site.output.scale)
+    scale_in, scale, scale_out = (np.ravel(s).astype(np.float64) for s in scales)
+    real, nearest, shift = np.broadcast_arrays(
+        scale_in * scale / scale_out, factor.multiplier, factor.shift
+    )
+    chosen, pending = nearest.copy(), np.arange(real.size)
+    for change in (0, 1, -1):
+        candidate = np.clip(nearest + change, 0, 2**31 - 1)
+        agrees = np.zeros(real.size, bool)
+        for start in range(0, pending.size, _CHANNELS_AT_ONCE):
+            part = pending[start : start + _CHANNELS_AT_ONCE]
+            agrees[part] = _steps_agree(real[part], candidate[part], shift[part], site)
+        chosen[agrees], pending = candidate[agrees], pending[~agrees[pending]]
+    return Factor(chosen, shift, False, pending.size)
+
+
+def _steps_agree(
+    real: np.ndarray, multiplier: np.ndarray, shift: np.ndarray, site: ops.Site
+) -> np.ndarray:
+    """Both roundings are monotonic, so they are equal if they are next to each tie."""
+    low, high = site.constants["clamp"].astype(np.int64) - int(site.output.zero_point)
+    ties = np.rint((np.arange(low, high)[:, None] + 0.5) / np.maximum(real, 2.0**-64))
+    sums = np.clip(np.concatenate([ties - 1, ties, ties + 1]), -(2**31), 2**31 - 1)
+    single = (sums.astype(np.int64) * multiplier + (1 << (shift - 1))) >> shift
+    return np.all(single.clip(low, high) == round_away(sums * real).clip(low, high), 0)
