@@ -1,0 +1,76 @@
+"""Nodes and initializers, collected into an ONNX model.
+
+Between ops, codes are uint8 and 128 above their int8 values, as are the weights. On x86 without
+VNNI, ONNX Runtime's uint8 by int8 kernels saturate at 16 bits; its uint8 by uint8 ones never do.
+"""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import ArrayLike, DTypeLike
+from onnx import helper, numpy_helper
+
+from qjax.integer.graph import Shape
+from qjax.integer.grid import LOWEST, Grid
+
+OPSET, IR_VERSION = 21, 10
+MAX_BYTES = 2**31 - 2**24  # A protocol buffer holds less than 2 GiB.
+
+Operand = str | np.ndarray | np.generic  # The name of a value, or a constant.
+
+
+def unsigned(codes: ArrayLike) -> np.ndarray:
+    return np.asarray(np.asarray(codes, np.int8).view(np.uint8) ^ np.uint8(-LOWEST))
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensor:
+    """The uint8 codes of an activation."""
+
+    name: str
+    shape: Shape
+    grid: Grid
+
+    @property
+    def zero_point(self) -> np.ndarray:
+        return unsigned(self.grid.zero_point)
+
+    @property
+    def quantized(self) -> tuple[Operand, Operand, Operand]:
+        return self.name, np.float32(self.grid.scale), self.zero_point
+
+
+class Builder:
+    def __init__(self) -> None:
+        opsets = [helper.make_opsetid("", OPSET)]
+        self.model = onnx.ModelProto(
+            ir_version=IR_VERSION, opset_import=opsets, producer_name="qjax"
+        )
+        self.scope = ""  # The node being written, which its values are named after.
+        self._count = self._bytes = 0
+
+    def __call__(self, operator: str, *operands: Operand, output: str = "", **fields: Any) -> str:
+        """Adds a node, and returns the name of its output."""
+        inputs = [x if isinstance(x, str) else self.constant(x) for x in operands]
+        name = self._name(operator)
+        node = helper.make_node(operator, inputs, [output or name], name, **fields)
+        self.model.graph.node.append(node)
+        return output or name
+
+    def cast(self, x: str, dtype: DTypeLike, output: str = "") -> str:
+        return self("Cast", x, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), output=output)
+
+    def constant(self, values: np.ndarray | np.generic) -> str:
+        self._bytes += values.nbytes
+        if self._bytes > MAX_BYTES:
+            raise ValueError(f"The constants up to {self.scope!r} pass the 2 GiB of an .onnx file.")
+        name = self._name("constant")
+        self.model.graph.initializer.append(numpy_helper.from_array(np.asarray(values), name))
+        return name
+
+    def _name(self, role: str) -> str:
+        # The leading number keeps it apart from every other name, whatever the user's names are.
+        self._count += 1
+        return f"{self._count}/{self.scope}/{role}"
