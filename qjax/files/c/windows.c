@@ -101,10 +101,10 @@ static void depthwise(const Depthwise *op, const int8_t *x, int8_t *restrict y) 
         for (int32_t j = 0; j < p.columns; j++) {
           const int8_t *codes = p.corner + i * p.row_step + j * p.column_step + c;
           const int8_t *w = op->w.weights + i * row_size + (p.first_tap + j) * channels + c;
-          /* A loop of fixed length is vectorized. Each product is within 255 * 128. */
+          /* A loop of fixed length is vectorized. */
           if (lanes == LANES)
             for (int32_t k = 0; k < LANES; k++)
-              sums[k] += (uint32_t)(int16_t)((codes[k] - zero_point) * w[k]);
+              sums[k] += (uint32_t)((int32_t)(int16_t)(codes[k] - zero_point) * w[k]);
           else
             for (int32_t k = 0; k < lanes; k++)
               sums[k] += (uint32_t)((codes[k] - zero_point) * w[k]);
