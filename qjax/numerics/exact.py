@@ -1,5 +1,7 @@
 """Float32 steps that give the same bits eagerly, under `jit` and on every backend."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +13,8 @@ TINY = float(np.finfo(np.float32).tiny)
 HUGE = float(np.finfo(np.float32).max)
 EXPONENT_MASK = 0x7F800000
 MANTISSA_BITS = 23
+
+Divide = Callable[[ArrayLike, ArrayLike], jax.Array]
 
 
 def to_bits(x: jax.Array) -> jax.Array:
@@ -36,6 +40,11 @@ def invert_power_of_two(x: jax.Array) -> jax.Array:
     return from_bits((254 << MANTISSA_BITS) - to_bits(x))
 
 
+def divide_by_power_of_two(x: ArrayLike, y: ArrayLike) -> jax.Array:
+    """`divide`, for a `y` that `invert_power_of_two` takes."""
+    return jnp.asarray(x, jnp.float32) * invert_power_of_two(jnp.asarray(y, jnp.float32))
+
+
 def round_away(x: jax.Array) -> jax.Array:
     """Round to nearest, ties away from zero."""
     return lax.round(x, lax.RoundingMethod.AWAY_FROM_ZERO)
@@ -49,7 +58,7 @@ def divide(x: ArrayLike, y: ArrayLike) -> jax.Array:
     merges chained divisions, and divides approximately on a GPU. Each moves values across ties.
     """
     x, y = jnp.asarray(x, jnp.float32), jnp.asarray(y, jnp.float32)
-    return lax.platform_dependent(x, y, cpu=_opaque_divide, default=_refined_divide)
+    return lax.platform_dependent(x, y, cpu=_opaque_divide, default=refined_divide)
 
 
 def _opaque_divide(x: jax.Array, y: jax.Array) -> jax.Array:
@@ -57,14 +66,17 @@ def _opaque_divide(x: jax.Array, y: jax.Array) -> jax.Array:
     return jnp.where(jnp.isnan(y), y, x) / jnp.where(jnp.isnan(x), x, y)
 
 
-def _refined_divide(x: jax.Array, y: jax.Array) -> jax.Array:
-    """One Newton step on an estimate, with Dekker's exact product for the remainder."""
+def refined_divide(x: ArrayLike, y: ArrayLike) -> jax.Array:
+    """`divide` off the CPU: a Newton step, with Dekker's exact product for the remainder."""
+    x, y = jnp.asarray(x, jnp.float32), jnp.asarray(y, jnp.float32)
     inverse = 1 / y
-    estimate = x * inverse
+    product = x * inverse
+    # The bound makes the product round: fused into the sums below, it would have two values.
+    estimate = lax.min(product, np.float32(HUGE))
     (q_high, q_low), (y_high, y_low) = _split(estimate), _split(y)
     excess = q_high * y_high - x + q_high * y_low + q_low * y_high + q_low * y_low
     refined = estimate - excess * inverse  # In this order, -0 keeps its sign.
-    return jnp.where(jnp.isnan(refined), estimate, refined)
+    return lax.select(refined > -np.inf, refined, product)  # An overflow leaves NaN or -inf.
 
 
 def _split(x: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -8,10 +8,11 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from qjax.numerics.exact import divide, invert_power_of_two
+from qjax.numerics.exact import divide, divide_by_power_of_two
 from qjax.numerics.formats import MX_FORMATS
 from qjax.numerics.grid import ends, snap
 from qjax.numerics.groups import Groups
+from qjax.numerics.one_pass import prefer_kernel
 from qjax.numerics.qarray import check_arguments, given_parameters, rescale, rounding_noise
 from qjax.numerics.scales import own_range, scale_and_zero_point
 from qjax.numerics.spec import Spec
@@ -54,9 +55,10 @@ def _fake_quant(
         scale, offset = given_parameters(groups, scale, zero_point)
     offset = None if offset is None else groups.spread(offset)
     noise = rounding_noise(key, groups)
-    return groups.merge(
+    out = groups.merge(
         _round_trip(spec, clips, groups.split(x), groups.spread(scale), offset, noise)
     )
+    return out if clips or key is not None else prefer_kernel(x, out, spec)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
@@ -68,10 +70,7 @@ def _round_trip(
     zero_point: jax.Array | None,
     noise: jax.Array | None,
 ) -> jax.Array:
-    if spec.format in MX_FORMATS and not clips:  # A power of two has an exact reciprocal.
-        y = x.astype(jnp.float32) * invert_power_of_two(scale)
-    else:
-        y = divide(x, scale)
+    y = (divide_by_power_of_two if spec.format in MX_FORMATS and not clips else divide)(x, scale)
     return rescale(snap(y, spec, zero_point, noise), scale, x.dtype)
 
 

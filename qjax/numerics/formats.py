@@ -63,13 +63,18 @@ class Minifloat(Format):
 
 @dataclasses.dataclass(frozen=True)
 class Codebook(Format):
-    """A sorted list of values. A code is an index into it."""
+    """A sorted list of values. A code is an index into it.
+
+    With `by_sums`, rounding adds up the gaps between levels, which float32 must hold exactly. A GPU
+    adds twice as fast as it selects; a CPU is slower that way.
+    """
 
     levels: tuple[float, ...]
+    by_sums: bool = False
 
     def round(self, y: jax.Array, rounder: Rounder) -> jax.Array:
         if rounder is jnp.rint:
-            return _staircase(y, self._midpoints(), self.levels)
+            return _staircase(y, self._midpoints(), self.levels, self.by_sums)
         inner = self.levels[1:-1]
         below, above = _staircase(y, inner, self.levels[:-1]), _staircase(y, inner, self.levels[1:])
         # Counting from the neighbour nearer to zero keeps "away from zero" true to its name.
@@ -88,11 +93,14 @@ class Codebook(Format):
         return tuple((below + above) / 2 for below, above in pairwise(self.levels))
 
 
-def _staircase(y: jax.Array, edges: tuple[float, ...], treads: tuple[float, ...]) -> jax.Array:
+def _staircase(
+    y: jax.Array, edges: tuple[float, ...], treads: tuple[float, ...], by_sums: bool = False
+) -> jax.Array:
     """`treads[i]`, where `y` exceeds i of the sorted edges. Unlike a gather, it vectorizes."""
     result = jnp.full_like(y, treads[0], jnp.float32)
-    for edge, tread in zip(edges, treads[1:], strict=True):
-        result = jnp.where(y > edge, np.float32(tread), result)
+    for edge, (below, above) in zip(edges, pairwise(treads), strict=True):
+        tread = result + np.float32(above - below) if by_sums else np.float32(above)
+        result = jnp.where(y > edge, tread, result)
     return result
 
 

@@ -5,23 +5,28 @@ import jax.numpy as jnp
 import numpy as np
 
 from qjax.numerics.exact import round_away
-from qjax.numerics.formats import Minifloat, Rounder
+from qjax.numerics.formats import Format, Minifloat, Rounder
 from qjax.numerics.spec import Spec
 
 
 def snap(
-    y: jax.Array, spec: Spec, zero_point: jax.Array | None, noise: jax.Array | None = None
+    y: jax.Array,
+    spec: Spec,
+    zero_point: jax.Array | None,
+    noise: jax.Array | None = None,
+    element: Format | None = None,
 ) -> jax.Array:
     """The grid value for `y = x / scale`, less the zero point, in float32.
 
     Values past the ends saturate. NaN stays NaN in the FP8 formats, and is 0 in those that have
-    no code for it. With `noise`, uniform in [0, 1), rounding is stochastic.
+    no code for it. With `noise`, uniform in [0, 1), rounding is stochastic. `element` may be
+    another implementation of `spec.element`.
     """
     if not (isinstance(spec.element, Minifloat) and spec.element.bits == 8):
         y = jnp.where(jnp.isnan(y), 0, y)
     # The ends are grid values, so clipping first gives what clipping last would.
     y = jnp.clip(y, *ends(spec, zero_point))
-    return spec.element.round(y, _rounder(spec, noise))
+    return (element or spec.element).round(y, _rounder(spec, noise))
 
 
 def ends(spec: Spec, zero_point: jax.Array | None) -> tuple[jax.Array | float, jax.Array | float]:

@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from qjax.numerics import ranges
-from qjax.numerics.exact import HUGE, TINY, ceil_power_of_two, divide, floor_power_of_two
+from qjax.numerics.exact import HUGE, TINY, Divide, ceil_power_of_two, divide, floor_power_of_two
 from qjax.numerics.formats import FORMATS, MX_FORMATS
 from qjax.numerics.grid import ends, snap
 from qjax.numerics.groups import Groups
@@ -34,11 +34,19 @@ def scale_and_zero_point(
     all zero gets the scale 1.
     """
     low, high = _around_zero(low, high)
-    scale = _scale(low, high, spec)
-    if spec.format == "nvfp4":
-        tensor = nvfp4_tensor_scale(low, high)
+    tensor = nvfp4_tensor_scale(low, high) if spec.format == "nvfp4" else None
+    return cover(low, high, tensor, spec, divide)
+
+
+def cover(
+    low: jax.Array, high: jax.Array, tensor: jax.Array | None, spec: Spec, divide: Divide
+) -> tuple[jax.Array, jax.Array]:
+    """`scale_and_zero_point` for finite ranges that hold 0, given NVFP4's `tensor` scale."""
+    scale = _scale(low, high, spec, divide)
+    if tensor is not None:
         relative = jnp.clip(divide(scale, tensor), _SMALLEST_E4M3, _E4M3.max)
-        scale = _E4M3.round(relative, jnp.rint) * tensor
+        # The bound never binds. It keeps the product from fusing into a division by it.
+        scale = jnp.maximum(_E4M3.round(relative, jnp.rint) * tensor, TINY)
     if spec.symmetric:
         return scale, jnp.zeros_like(scale, jnp.int32)
     lowest, highest = ends(spec, None)
@@ -75,9 +83,15 @@ def find_range(x: jax.Array, spec: Spec, *, keep_masks: bool = False) -> ranges.
 
 def own_range(x: jax.Array, spec: Spec) -> ranges.Range:
     """The range that `x` is quantized in when no scale is given. Every finite value counts."""
-    if spec.range_method == "minmax" and spec.symmetric and spec.qmin == -spec.qmax:
-        spec = dataclasses.replace(spec, range_method="absmax")  # The same scale, in one reduction.
+    if by_magnitude(spec):  # One reduction in place of two.
+        spec = dataclasses.replace(spec, range_method="absmax")
     return find_range(x, spec, keep_masks=True)
+
+
+def by_magnitude(spec: Spec) -> bool:
+    """Whether a group's largest magnitude alone decides its scale."""
+    balanced = spec.symmetric and spec.qmin == -spec.qmax
+    return spec.range_method == "absmax" or (spec.range_method == "minmax" and balanced)
 
 
 def _around_zero(low: ArrayLike, high: ArrayLike) -> ranges.Range:
@@ -85,7 +99,7 @@ def _around_zero(low: ArrayLike, high: ArrayLike) -> ranges.Range:
     return jnp.clip(low, -HUGE, 0), jnp.clip(high, 0, HUGE)
 
 
-def _scale(low: jax.Array, high: jax.Array, spec: Spec) -> jax.Array:
+def _scale(low: jax.Array, high: jax.Array, spec: Spec, divide: Divide) -> jax.Array:
     if spec.format in MX_FORMATS:
         # OCP Microscaling rounds down, so the largest values of a block may saturate.
         top_binade = 2.0 ** math.floor(math.log2(spec.qmax))

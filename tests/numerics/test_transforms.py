@@ -107,7 +107,7 @@ def test_division_off_the_cpu_is_correctly_rounded():
     )
     with np.errstate(over="ignore"):
         wanted = x / scale[:, None]
-    found = np.asarray(jax.jit(exact._refined_divide)(x, scale[:, None]))
+    found = np.asarray(jax.jit(exact.refined_divide)(x, scale[:, None]))
     assert_array_equal(found, wanted)
     assert_array_equal(np.signbit(found[x == 0]), np.signbit(x[x == 0]))
 
