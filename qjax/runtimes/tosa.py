@@ -50,7 +50,9 @@ class _Worker:
             try:
                 with contextlib.suppress(BrokenPipeError):
                     tosa_worker.send(process.stdin, request)
-                complaint, *outputs = tosa_worker.receive(process.stdout) or ["it crashed"]
+                complaint, *outputs = tosa_worker.receive(process.stdout) or [
+                    np.array("it crashed")
+                ]
                 if str(complaint):
                     raise RuntimeError(
                         f"The TOSA reference model could not run {path}: {complaint}.{self._said()}"
@@ -58,7 +60,7 @@ class _Worker:
             except BaseException:  # After an interrupt, the next call would get this one's reply.
                 self._stop()
                 raise
-            return outputs  # type: ignore[return-value]
+            return outputs
 
     def _start(self) -> "subprocess.Popen[bytes]":
         folder = programs()

@@ -4,6 +4,7 @@ import json
 import struct
 import subprocess
 import time
+import tracemalloc
 
 import ml_dtypes
 import numpy as np
@@ -147,6 +148,8 @@ def test_inexact_names_a_float64_factor_that_really_differs(tmp_path):
     assert "at most 1 step" in tosa.inexact(model)["layer"]
     difference = run(model, tmp_path, EVERY_CODE).astype(int) - model.run(EVERY_CODE)
     assert np.abs(difference).max() == 1
+    model.numbers.constants["layer"]["bias"][:] = 0  # Now no sum comes near a tie.
+    assert tosa.inexact(model) == {}
 
 
 @needs_tools
@@ -216,8 +219,8 @@ def assert_equal_constants(actual, expected):
 
 def test_constants_come_back_bit_for_bit(tmp_path):
     constants = samples() | {"scalar": np.float32(-0.0), "nan": np.float16([np.nan, np.inf])}
-    tosa.write_constants(tmp_path / "c.tosa", constants | {"view": constants["INT16"].T[::2]})
     constants["view"] = constants["INT16"].T[::2]
+    tosa.write_constants(tmp_path / "c.tosa", constants)
     assert_equal_constants(tosa.read_constants(tmp_path / "c.tosa"), constants)
 
 
@@ -236,6 +239,9 @@ for name, (dtype, values) in json.loads(sys.argv[2]).items():
     assert (found.dtype, list(found.shape)) == (wanted.dtype, [3, 5]), name
     assert bytes(found.data).ljust(len(wanted.data), bytes(1)) == bytes(wanted.data), name
 (folder / "theirs.tosa").write_bytes(theirs.serialize())
+capped = ts.TosaSerializer("", fb_size_cap=2000)  # It stores the data after the flatbuffer.
+capped.addConst([3000], ts.DType.INT16, np.arange(3000, dtype=np.int16), "long")
+(folder / "capped.tosa").write_bytes(capped.serialize())
 assert all(int(getattr(ts.Op, name)) == code for name, code in json.loads(sys.argv[3]).items())
 """
 
@@ -248,6 +254,7 @@ def test_constants_agree_with_the_serializer_of_tosa_tools(tmp_path):
     result = tool("python", "-c", _WITH_THEIR_SERIALIZER, *arguments)
     assert result.returncode == 0, result.stderr
     assert_equal_constants(tosa.read_constants(tmp_path / "theirs.tosa"), samples())
+    assert tosa.read_constants(tmp_path / "capped.tosa")["long"].tolist() == list(range(3000))
 
 
 @pytest.mark.parametrize(
@@ -270,7 +277,8 @@ def test_damaged_files_get_a_quick_clear_error(tmp_path):
     path, rng = tmp_path / "c.tosa", np.random.default_rng(0)
     tosa.write_constants(path, samples())
     intact, refused, start = path.read_bytes(), 0, time.process_time()
-    for trial in range(1500):
+    tracemalloc.start()
+    for trial in range(600):
         data = bytearray(intact[: rng.integers(len(intact))] if trial % 3 == 0 else intact)
         for position in rng.integers(len(intact) // 4, size=trial % 3 * 3) * 4:
             word = rng.choice([0, 2**31 - 1, 2**31, 2**32 - 4, *rng.integers([999, 2**32])])
@@ -280,7 +288,10 @@ def test_damaged_files_get_a_quick_clear_error(tmp_path):
             assert sum(a.size for a in tosa.read_constants(path).values()) <= 4 * len(data)
         except qjax.FileFormatError:
             refused += 1
-    assert refused > 750
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert refused > 300
+    assert peak < 2**24
     assert time.process_time() - start < 10
 
 

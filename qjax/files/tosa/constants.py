@@ -47,7 +47,7 @@ def read_constants(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
     path, constants = pathlib.Path(path), {}
     try:
         if path.stat().st_size > _MAX_FILE_BYTES:
-            raise FileFormatError("it is larger than the 2 GiB that a flatbuffer holds.")
+            raise FileFormatError("it is larger than 2 GiB.")
         for name, values in _constants(_Reader(path.read_bytes())):
             if name in constants:
                 raise FileFormatError(f"two constants are called {name!r}.")
@@ -82,23 +82,26 @@ class _Reader:
         return 0 if field is None else self.number(kind, field)
 
     def vector(self, table: int, slot: int, dtype: str) -> np.ndarray:
-        return np.frombuffer(self.data, dtype, *self._span(table, slot, np.dtype(dtype).itemsize))
+        return self.array(*self._span(table, slot), dtype)
+
+    def array(self, start: int, length: int, dtype: str) -> np.ndarray:
+        size = length * np.dtype(dtype).itemsize
+        self._check(start, size)
+        self._spend(size)
+        return np.frombuffer(self.data, dtype, length, start)
 
     def tables(self, table: int, slot: int) -> Iterator[int]:
-        length, start = self._span(table, slot, 4)
+        start, length = self._span(table, slot)
         for position in range(start, start + 4 * length, 4):
-            self._spend(8)  # No table that says anything is smaller.
+            self._spend(32)  # Less than any table with a name takes.
             yield self.follow(position)
 
-    def _span(self, table: int, slot: int, item_size: int) -> tuple[int, int]:
+    def _span(self, table: int, slot: int) -> tuple[int, int]:
         field = self.field(table, slot)
         if field is None:
             return 0, 0
-        start = self.follow(field) + 4
-        length = self.number("I", start - 4)
-        self._check(start, length * item_size)
-        self._spend(length * item_size)
-        return length, start
+        vector = self.follow(field)
+        return vector + 4, self.number("I", vector)
 
     def _check(self, position: int, size: int) -> None:
         if position < 0 or position + size > len(self.data):
@@ -121,7 +124,10 @@ def _constants(reader: _Reader) -> Iterator[tuple[str, np.ndarray]]:
     for region in reader.tables(graph, 1):
         for block in reader.tables(region, 1):
             for tensor in reader.tables(block, 2):
-                if (data := reader.vector(tensor, 3, "u1")).size:
+                data = reader.vector(tensor, 3, "u1")
+                if size := reader.scalar(tensor, 8, "Q"):  # The data follows the flatbuffer.
+                    data = reader.array(reader.scalar(tensor, 7, "Q"), size, "u1")
+                if data.size:
                     name = reader.vector(tensor, 0, "u1").tobytes().decode(errors="replace")
                     yield name, _values(reader, tensor, name, data)
 
@@ -131,6 +137,8 @@ def _values(reader: _Reader, tensor: int, name: str, data: np.ndarray) -> np.nda
     if code not in BY_CODE:
         known = ", ".join(element.name for element in ELEMENTS)
         raise FileFormatError(f"{name!r:.80} has element type {code}, which is none of {known}.")
+    if reader.scalar(tensor, 9, "I"):
+        raise FileFormatError(f"{name!r:.80} has block scales, which TOSA 1.0 lacks.")
     if shape.size > _MAX_RANK_READ or np.any(shape < 1):
         raise FileFormatError(f"{name!r:.80} has no valid shape: {shape[: MAX_RANK + 2]}.")
     element, length = BY_CODE[code], math.prod(shape.tolist())

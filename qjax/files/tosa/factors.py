@@ -43,7 +43,10 @@ class Factor:
 def factor_of(op: ops.Accumulating, site: ops.Site) -> Factor:
     c = site.constants
     factor = Factor.of(c["multiplier"], c["shift"], op.rounding == "double")
-    return _nearest_to_float64(factor, site) if op.rounding == "float64" else factor
+    if op.rounding != "float64":
+        return factor
+    assert isinstance(op, ops.Weighted)
+    return _nearest_to_float64(factor, site, sum_bound(op, c))
 
 
 def weight_sums(op: ops.Weighted, constants: ops.Constants) -> np.ndarray:
@@ -58,15 +61,15 @@ def sum_bound(op: ops.Weighted, constants: ops.Constants) -> np.ndarray:
     return MAX_CENTRED * weight_sums(op, constants) + np.abs(constants["bias"].astype(np.int64))
 
 
-def _nearest_to_float64(factor: Factor, site: ops.Site) -> Factor:
+def _nearest_to_float64(factor: Factor, site: ops.Site, bound: np.ndarray) -> Factor:
     """For each channel, a multiplier that steps at the same sums as the float64 product does.
 
     The nearest one nearly always does, and if not, one of its neighbours mostly does.
     """
     scales = (site.inputs[0].scale, site.constants["weight_scale"], site.output.scale)
     scale_in, scale, scale_out = (np.ravel(s).astype(np.float64) for s in scales)
-    real, nearest, shift = np.broadcast_arrays(
-        scale_in * scale / scale_out, factor.multiplier, factor.shift
+    real, nearest, shift, bound = np.broadcast_arrays(
+        scale_in * scale / scale_out, factor.multiplier, factor.shift, np.minimum(bound, 2**31 - 1)
     )
     chosen, pending = nearest.copy(), np.arange(real.size)
     for change in (0, 1, -1):
@@ -74,17 +77,17 @@ def _nearest_to_float64(factor: Factor, site: ops.Site) -> Factor:
         agrees = np.zeros(real.size, bool)
         for start in range(0, pending.size, _CHANNELS_AT_ONCE):
             part = pending[start : start + _CHANNELS_AT_ONCE]
-            agrees[part] = _steps_agree(real[part], candidate[part], shift[part], site)
+            agrees[part] = _steps_agree(real[part], candidate[part], shift[part], bound[part], site)
         chosen[agrees], pending = candidate[agrees], pending[~agrees[pending]]
     return Factor(chosen, shift, False, pending.size)
 
 
 def _steps_agree(
-    real: np.ndarray, multiplier: np.ndarray, shift: np.ndarray, site: ops.Site
+    real: np.ndarray, multiplier: np.ndarray, shift: np.ndarray, bound: np.ndarray, site: ops.Site
 ) -> np.ndarray:
     """Both roundings are monotonic, so they are equal if they are next to each tie."""
     low, high = site.constants["clamp"].astype(np.int64) - int(site.output.zero_point)
     ties = np.rint((np.arange(low, high)[:, None] + 0.5) / np.maximum(real, 2.0**-64))
-    sums = np.clip(np.concatenate([ties - 1, ties, ties + 1]), -(2**31), 2**31 - 1)
+    sums = np.clip(np.concatenate([ties - 1, ties, ties + 1]), -bound, bound)
     single = (sums.astype(np.int64) * multiplier + (1 << (shift - 1))) >> shift
     return np.all(single.clip(low, high) == round_away(sums * real).clip(low, high), 0)

@@ -24,7 +24,7 @@ _WINDOW = f"window, stride and padding up to {MAX_WINDOW}"
 SUPPORT: dict[type[ops.Op], str] = dict.fromkeys(ops.BY_NAME.values(), "") | {
     ops.AveragePool: _WINDOW,
     ops.Conv: f"{_WINDOW}; one operator for each group, unless depthwise",
-    ops.Dense: "if imported, it can be 1 step off; `inexact` tells",
+    ops.Dense: "an imported layer can be 1 step off, if `qjax.files.inexact` lists it",
     ops.MaxPool: f"{_WINDOW}, unless it covers its input",
     ops.ScaledSum: _WINDOW,
     ops.Softmax: f"rows of up to {softmax.MAX_LENGTH}",
@@ -71,7 +71,7 @@ def _convolve(
     def write(code: str, x: Tensor, kernel: np.ndarray, channels: slice) -> Tensor:
         bias = site.constants["bias"][channels]
         inputs = [x, block.constant(kernel, np.int8), block.constant(bias, np.int32)]
-        inputs += [block.constant([zero], np.int8) for zero in (site.inputs[0].zero_point, 0)]
+        inputs += [block.constant([zero], np.int8) for zero in (int(site.inputs[0].zero_point), 0)]
         acc = block.operator(code, inputs, (*shape[:3], len(bias)), *attributes, dtype=np.int32)
         codes = requantize(
             block, acc, bound[channels], factor.part(channels), site.output.zero_point
