@@ -1,0 +1,74 @@
+"""Files for Arm's Ethos-U NPUs: .tflite or .tosa, of which Vela leaves no op to the CPU."""
+
+import dataclasses
+
+import jax
+
+from qjax.errors import UnsupportedOpError
+from qjax.files import format_module
+from qjax.files.ethos_u.constraints import CONSTRAINTS, SUFFIXES, TARGETS, TOSA, U55
+from qjax.files.ethos_u.limits import Placed
+from qjax.files.ethos_u.rewriting import for_u55
+from qjax.integer import ops
+from qjax.integer.graph import tensor_shapes
+from qjax.integer.model import IntegerModel
+from qjax.numerics.checks import check_choice
+
+__all__ = ["SUFFIXES", "TARGETS", "Fallback", "encode", "fallbacks"]
+
+_MAX_LISTED = 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Fallback:
+    """A node that the NPU would not run: its op, what that needs, and what to do instead."""
+
+    node: str
+    op: str
+    needs: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.node!r} ({self.op}) needs {self.needs}. {self.remedy}."
+
+
+def fallbacks(model: IntegerModel, target: str, suffix: str = ".tflite") -> list[Fallback]:
+    """The ops of such a file that `target` would not run, in the order of the graph."""
+    return _check(_adapted(model, target, suffix), target, suffix)
+
+
+def encode(model: IntegerModel, suffix: str, target: str) -> dict[str, bytearray]:
+    model = _adapted(model, target, suffix)
+    if found := _check(model, target, suffix):
+        fate = "make Vela refuse a .tosa file" if suffix == TOSA else "fall to the CPU"
+        lines = [f"On {target}, these ops would {fate}:", *map(str, found[:_MAX_LISTED])]
+        lines += [f"... and {len(found) - _MAX_LISTED} more."] * (len(found) > _MAX_LISTED)
+        raise UnsupportedOpError("\n  ".join(lines))
+    return format_module(suffix).encode(model, "model")
+
+
+def _adapted(model: IntegerModel, target: str, suffix: str) -> IntegerModel:
+    if not isinstance(model, IntegerModel):
+        raise TypeError(f"Pass the model that qjax.convert returned; got {type(model).__name__}.")
+    check_choice("target", target, TARGETS)
+    if suffix not in SUFFIXES:
+        raise ValueError(
+            f"Vela compiles {' and '.join(SUFFIXES)} files for {target}; got {suffix}."
+        )
+    # Vela compiles for fixed shapes, and refuses a free size on any axis but the first.
+    model = dataclasses.replace(model, graph=dataclasses.replace(model.graph, any_batch=False))
+    return for_u55(model, suffix) if target == U55 else model
+
+
+def _check(model: IntegerModel, target: str, suffix: str) -> list[Fallback]:
+    numbers = jax.device_get(model.numbers)
+    shapes, found = tensor_shapes(model.graph, numbers), []
+    for node in model.graph.nodes:
+        inputs, kind = tuple(shapes[name] for name in node.inputs), type(node.op)
+        placed = Placed(node.op, numbers.site(node), inputs, shapes[node.name])
+        found += [
+            Fallback(node.name, ops.NAMES[kind], constraint.needs, constraint.remedy)
+            for constraint in CONSTRAINTS
+            if constraint.applies(kind, target, suffix) and not constraint.holds(placed)
+        ]
+    return found
