@@ -22,10 +22,13 @@ def snap(
     no code for it. With `noise`, uniform in [0, 1), rounding is stochastic. `element` may be
     another implementation of `spec.element`.
     """
-    if not (isinstance(spec.element, Minifloat) and spec.element.bits == 8):
-        y = jnp.where(jnp.isnan(y), 0, y)
     # The ends are grid values, so clipping first gives what clipping last would.
-    y = jnp.clip(y, *ends(spec, zero_point))
+    low, high = ends(spec, zero_point)
+    y = jnp.clip(y, low, high)
+    # After the clip: straight after a division, this halves the CPU's speed on blocks in JAX 0.11.
+    if not (isinstance(spec.element, Minifloat) and spec.element.bits == 8):
+        may_lack_zero = spec.narrow and zero_point is not None
+        y = jnp.where(jnp.isnan(y), jnp.maximum(low, 0) if may_lack_zero else 0, y)
     return (element or spec.element).round(y, _rounder(spec, noise))
 
 

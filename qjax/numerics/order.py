@@ -71,10 +71,16 @@ def _shorten_columns(pair: Pair, axis: int) -> Pair:
     """A long column costs a cache miss per element; short ones are reduced many at a time."""
     while (length := pair[0].shape[axis]) >= 4 * _ROWS_AT_ONCE:
         before, after = pair[0].shape[:axis], pair[0].shape[axis + 1 :]
-        widths = [(0, -length % _ROWS_AT_ONCE * (i == axis), 0) for i in range(pair[0].ndim)]
+        whole = length - length % _ROWS_AT_ONCE
         low, high = (
-            lax.pad(keys, empty, widths).reshape(*before, -1, _ROWS_AT_ONCE, *after)
-            for keys, empty in zip(pair, _INFINITIES, strict=True)
+            lax.slice_in_dim(keys, 0, whole, axis=axis).reshape(*before, -1, _ROWS_AT_ONCE, *after)
+            for keys in pair
         )
-        pair = _extremes((low, high), (axis + 1,))
+        low, high = _extremes((low, high), (axis + 1,))
+        if whole < length:  # Padding instead would keep the reduction from vectorizing.
+            low, high = (
+                lax.concatenate([short, lax.slice_in_dim(keys, whole, length, axis=axis)], axis)
+                for short, keys in zip((low, high), pair, strict=True)
+            )
+        pair = low, high
     return pair

@@ -230,3 +230,9 @@ def test_bad_types():
         dequantize(normal(3))
     with pytest.raises(ValueError, match="no zero point"):
         quantize(normal(3), Spec("e4m3"), scale=1, zero_point=1)
+
+
+def test_nan_takes_the_nearest_code_when_a_narrow_grid_lacks_zero():
+    spec = Spec("uint8", narrow=True)
+    assert quantize(np.nan, spec, scale=1, zero_point=0).codes == 1
+    assert quantize(np.nan, spec, scale=1, zero_point=9).codes == 9
