@@ -1,6 +1,6 @@
 """Times `qjax.fake_quant` beside Qwix and beside `x * 2`, which reads and writes as much.
 
-    python benchmarks/fake_quant.py [--size large small] [--only int8 nf4] [--mode jit]
+    python benchmarks/fake_quant.py [--size large uneven small] [--only int8 nf4] [--mode jit]
 
 The goals, for the large size: 1.5 times `x * 2` on a CPU; 0.25 ms by row or block on an H100.
 """
@@ -20,7 +20,8 @@ Quantizer = Callable[[jax.Array], jax.Array]
 
 ON_CPU = jax.default_backend() == "cpu"
 DTYPE = jnp.float32 if ON_CPU else jnp.bfloat16
-SHAPES = {"large": (4096, 4096) if ON_CPU else (16384, 8192), "small": (128, 128)}
+LARGE = (4096, 4096) if ON_CPU else (16384, 8192)
+SHAPES = {"large": LARGE, "uneven": (LARGE[0] + 4, LARGE[1] + 4), "small": (128, 128)}
 MODES = ["jit", "gradient", "eager"]  # "gradient" is jitted, and includes the forward pass.
 CPU_GOAL_RATIO, GPU_GOAL_SECONDS = 1.5, 0.25e-3
 
@@ -121,7 +122,7 @@ def main() -> None:
                 "floor": lambda x: x * 2,
                 "qjax": functools.partial(qjax.fake_quant, spec=spec),
             }
-            if not args.no_qwix:
+            if not args.no_qwix and size != "uneven":  # Qwix has no short blocks.
                 quantizers["qwix"] = qwix_fake_quant(options)
             times = time_case(quantizers, x, args.mode, args.rounds)
             cells = "".join(f"{describe(seconds):40}" for seconds in times.values())
