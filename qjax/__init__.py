@@ -4,14 +4,15 @@ from qjax import fixed_point, fp8, interop, linen, lut, nnx
 from qjax.errors import FileFormatError, NotCalibratedError, RecipeError, UnsupportedOpError
 from qjax.files import export, load, read_constants
 from qjax.integer.model import IntegerModel
-from qjax.nnx.calibration import calibrate
-from qjax.nnx.conversion import convert
-from qjax.nnx.wrapped import wrap
+from qjax.nnx.verbs import calibrate, convert, wrap
 from qjax.numerics import QArray, Spec, dequantize, fake_quant, learned_fake_quant, pack, quantize
 from qjax.recipe import Recipe
 from qjax.verification import verify
+from qjax.wrapping.arguments import Arguments
+from qjax.wrapping.functions import transform
 
 __all__ = [
+    "Arguments",
     "FileFormatError",
     "IntegerModel",
     "NotCalibratedError",
@@ -36,6 +37,7 @@ __all__ = [
     "pack",
     "quantize",
     "read_constants",
+    "transform",
     "verify",
     "wrap",
 ]

@@ -8,6 +8,15 @@ class UnsupportedOpError(ValueError):
 class NotCalibratedError(RuntimeError):
     """The model's activation ranges are not known yet."""
 
+    def __init__(self, missing: str = "activation ranges") -> None:
+        super().__init__(missing)
+
+    def __str__(self) -> str:
+        return (
+            f"The model has no {self.args[0]} yet. Call qjax.calibrate, or train it, or restore a "
+            "checkpoint, before you evaluate, convert or export it."
+        )
+
 
 class RecipeError(ValueError):
     """A recipe is malformed, or does not fit the model."""

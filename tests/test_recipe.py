@@ -31,7 +31,7 @@ def model():
 def test_the_preset_is_the_file_in_configs():
     file = pathlib.Path(__file__).parents[1] / "configs" / "int8.yaml"
     assert qjax.Recipe.load("int8") == qjax.Recipe.load("INT8") == qjax.Recipe.load(str(file))
-    assert qjax.Recipe.load("int8").rule_for("any/layer").weights.format == "int8"
+    assert qjax.Recipe.load("int8").rule_for("any/layer", "dense").weights.format == "int8"
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_the_first_matching_rule_decides(pattern, narrow, tmp_path):
         TEXT.replace("0.999", "999e-3"),
         TEXT.replace("version: 1\n", "---\n# Café\n"),
         TEXT.replace("version: 1", "version: '1'"),
-        TEXT.replace("  - match: body", "  - <<: {activations: {format: int8}}\n    match: body"),
+        TEXT.replace("  - match: body", "  - <<: {weights: {format: int2}}\n    match: body"),
     ],
 )
 def test_files_as_people_save_them(contents, tmp_path):
@@ -76,7 +76,7 @@ def test_files_as_people_save_them(contents, tmp_path):
             r"rules\[0\]: Unknown key 'weigths'. Did you mean 'weights'",
         ),
         (TEXT.replace("rules", "Rules"), "Did you mean 'rules'"),
-        (TEXT.replace("int4", "int9"), r"rules\[0\].weights.format: .*'int9'.*int8"),
+        (TEXT.replace("int4", "int9"), r"rules\[0\]: .*int2 to int8, not int9"),
         (TEXT.replace("\n      format:", ""), r"rules\[0\].weights: Expected a mapping.*format"),
         (TEXT.replace("0.999", "1.5"), "range_momentum: .* less than or equal to 1"),
         (TEXT.replace("0.999", ".nan"), "range_momentum"),

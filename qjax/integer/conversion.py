@@ -2,8 +2,10 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from qjax.integer import ops, simulation
@@ -11,6 +13,8 @@ from qjax.integer.graph import Graph, Node, Quantization, Shape, tensor_shapes
 from qjax.integer.grid import HIGHEST, LOWEST
 from qjax.integer.lifting import Lifted, layout
 from qjax.numerics.exact import TINY
+from qjax.tracing.constants import Fingerprints
+from qjax.tracing.program import Value
 
 
 def convert(
@@ -25,16 +29,14 @@ def convert(
     @jax.jit
     def derive(state: Sequence[jax.Array], ranges: simulation.Ranges) -> tuple[Quantization, dict]:
         params = simulation.evaluate_params(lifted, state)
-        finite = jax.tree.map(lambda x: jax.numpy.isfinite(x).all(), params)
+        finite = {name: simulation.are_sound(own) for name, own in params.items()}
         return simulation.derive(lifted, params, ranges), finite
 
     numbers, finite = jax.device_get(derive(state, ranges))
     constants = {}
     for node in graph.nodes:
-        if isinstance(node.op, ops.Weighted) and not all(finite[node.name].values()):
-            raise ValueError(
-                f"The weights, bias or batch norm of {node.name!r} hold NaN or infinity."
-            )
+        if not finite.get(node.name, True):
+            raise ValueError(f"The parameters of {node.name!r} hold NaN or infinity.")
         site = numbers.site(node)
         constants[node.name] = site.constants | node.op.describe(site)
         if not np.all(constants[node.name].get("weight_scale", 1) >= TINY):
@@ -77,7 +79,7 @@ def _lift_for_any_batch(
         or None in nodes
         or len(outputs) < len(first.graph.outputs)
         or set(first.graph.range_names) != set(lifted.graph.range_names)
-        or _param_shapes(first) != _param_shapes(second)
+        or not _param_recipes(lifted) == _param_recipes(first) == _param_recipes(second)
     ):
         return lifted, lifted.graph
     return first, Graph(lifted.graph.inputs, tuple(filter(None, nodes)), tuple(outputs), True)
@@ -94,10 +96,16 @@ def _for_any_batch(first: Node, second: Node) -> Node | None:
     return first if first == second else None
 
 
-def _param_shapes(lifted: Lifted) -> list[Shape]:
-    state = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in lifted.program.state]
-    params = jax.eval_shape(lambda state: simulation.evaluate_params(lifted, state), state)
-    return [x.shape for x in jax.tree.leaves(params)]
+def _param_recipes(lifted: Lifted) -> list[Any]:
+    """How each param is computed. Dividing by the batch size, say, shows here."""
+    fingerprint, used = Fingerprints(), []
+
+    def resolve(value: Value) -> jax.Array:
+        used.append(fingerprint(value))
+        return jnp.zeros(value.shape, value.dtype)
+
+    shapes = jax.eval_shape(lambda: [make(resolve) for make in lifted.params.values()])
+    return used + [x.shape for x in jax.tree.leaves(shapes)]
 
 
 def _simplify(graph: Graph, numbers: Quantization) -> Graph:

@@ -42,6 +42,9 @@ class Signal(NamedTuple):
 
 def straight_through(y: jax.Array, codes: jax.Array, grid: Grid) -> Signal:
     """The value of `codes`, with the gradient of `y` wherever `y` did not saturate."""
-    low, high = ((edge - grid.zero_point) * grid.scale for edge in (LOWEST - 0.5, HIGHEST + 0.5))
+    low, high = (
+        (edge - grid.zero_point.astype(y.dtype)) * grid.scale
+        for edge in (LOWEST - 0.5, HIGHEST + 0.5)
+    )
     inside = jnp.where((y >= low) & (y <= high), y, 0)
     return Signal(replace_value(inside, grid.dequantize(codes)), codes)

@@ -11,6 +11,7 @@ import numpy as np
 from qjax.integer import graph as graphs
 from qjax.integer.graph import Graph, Port, Quantization
 from qjax.integer.grid import Grid
+from qjax.tracing.pointwise import cast
 
 
 @jax.tree_util.register_dataclass
@@ -166,6 +167,6 @@ def _run(model: IntegerModel, inputs: Sequence[jax.Array]) -> list[jax.Array]:
 def _call(model: IntegerModel, inputs: Sequence[jax.Array]) -> Any:
     outputs = zip(model.graph.outputs, _run(model, _quantize(model, inputs)), strict=True)
     return model.output_tree.unflatten(
-        model.numbers.grids[port.name].dequantize(_recast(codes, "int8")).astype(port.dtype)
+        cast(model.numbers.grids[port.name].dequantize(_recast(codes, "int8")), port.dtype)
         for port, codes in outputs
     )

@@ -65,4 +65,6 @@ def ratio_at_most(limit: jax.Array, max_numerator: int) -> tuple[jax.Array, jax.
 
 def to_steps(acc: jax.Array, numerator: jax.Array, divisor: jax.Array) -> jax.Array:
     """`acc * numerator / divisor` in float32, moved just enough that `rint` breaks ties away."""
-    return acc.astype(jnp.float32) * divide(numerator * np.float32(1 + 2.0**-22), divisor)
+    return acc.astype(jnp.float32) * divide(
+        jnp.float32(numerator) * np.float32(1 + 2.0**-22), divisor
+    )

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+import jax
+
 from qjax.errors import UnsupportedOpError
 from qjax.integer.lifting import Lifted
 from qjax.integer.lifting.builder import Layer
@@ -35,9 +37,21 @@ def schedule(lifted: Lifted, program: Program, parameters: frozenset[int]) -> li
             raise UnsupportedOpError(
                 f"This call does not compute {name!r} as eval mode does, so it cannot be trained "
                 "through quantization. Train mode may add batch statistics and noise on "
-                "activations, but not change the layers or their weights."
+                "activations, but neither it nor an option may change the layers or their weights."
             )
     return steps
+
+
+def check_outputs(lifted: Lifted, program: Program, steps: list[Step]) -> None:
+    """Raises unless the call returns just what the graph does, with nothing computed in float."""
+    inputs = zip(program.inputs, lifted.program.inputs, strict=True)
+    twins = dict(inputs) | {step.output: step.layer.output for step in steps}
+    returned, shipped = (jax.tree.leaves(each.result[0]) for each in (program, lifted.program))
+    if [*map(twins.get, returned)] != shipped:
+        raise UnsupportedOpError(
+            "This call returns something that the example does not, which would be computed in "
+            "float and would not ship. Wrap the model with this call's options."
+        )
 
 
 def _step(layer: Layer, output: Value, alignment: Alignment) -> Step:

@@ -18,6 +18,7 @@ from qjax.integer.schedule import Step
 from qjax.kernels.gradients import replace_value
 from qjax.numerics import ranges
 from qjax.tracing.constants import RepeatableEvaluator
+from qjax.tracing.pointwise import cast
 from qjax.tracing.program import Evaluator, Program, Value
 
 Ranges = Mapping[str, jax.Array]  # (low, high) by tensor.
@@ -47,7 +48,7 @@ class Simulation:
     """One call of a model. Without ranges it runs in float, as calibration does.
 
     Attributes:
-      result: what the program returns.
+      result: what the program returns: the model's output, and the state that it changed.
       observed: the range that each of the graph's `range_names` had before it was rounded.
     """
 
@@ -73,11 +74,14 @@ class Simulation:
             self.observed[port.name] = _observe(x)
         for step in steps:
             self._assign(step.output, self._run_step(step))
-        self.result: Any = jax.tree.map(self._float, program.result)
+        output, changes = jax.tree.map(self._float, program.result)
+        # Codes cannot hold NaN, and a run that has diverged must not look healthy.
+        sound = jnp.all(jnp.array([are_sound(own) for own in self._params.values()], bool))
+        self.result: Any = jax.tree.map(functools.partial(_or_nan, sound), output), changes
 
     def _assign(self, value: Value, signal: Signal) -> None:
         self._signals[value] = signal
-        self._float.known[value] = signal.real.astype(value.dtype)
+        self._float.known[value] = cast(signal.real, value.dtype)
 
     def _run_step(self, step: Step) -> Signal:
         layer = step.layer
@@ -141,6 +145,22 @@ def _simulate(
 @functools.partial(jax.jit, static_argnums=0)
 def _unfolded(op: ops.Weighted, params: ops.Params, site: ops.Site, x: Signal) -> jax.Array:
     return op.unfolded(params, site, x)
+
+
+@jax.jit
+def are_sound(params: ops.Params) -> jax.Array:
+    """Whether all params are finite. Those of a table may be infinite, as a clip's bound is."""
+    arrays = jax.tree.leaves(lax.stop_gradient(params))
+    total = sum(jnp.sum(jnp.abs(x), dtype=jnp.float32) for x in arrays)
+    return ~jnp.isnan(total) if "function" in params else jnp.isfinite(total)
+
+
+def _or_nan(sound: jax.Array, y: jax.Array) -> jax.Array:
+    return (
+        y * jnp.where(sound, 1, jnp.nan).astype(y.dtype)
+        if jnp.issubdtype(y.dtype, jnp.floating)
+        else y
+    )
 
 
 @jax.jit

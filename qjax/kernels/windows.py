@@ -64,4 +64,6 @@ class Window:
         if self.taps <= MAX_UNROLLED_TAPS:
             return functools.reduce(combine, self.views(padded))
         size, strides = (1, *self.size, 1), (1, *self.strides, 1)
-        return lax.reduce_window(padded, initial, combine, size, strides, "VALID")
+        return lax.reduce_window(
+            padded, initial, combine, size, strides, "VALID", None, (1, *self.dilation, 1)
+        )

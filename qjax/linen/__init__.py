@@ -1,5 +1,6 @@
-"""Flax Linen adapters."""
+"""Flax Linen adapters. They own state, and no arithmetic."""
 
 from qjax.linen.layers import FakeQuant, LutActivation
+from qjax.linen.verbs import calibrate, convert, wrap
 
-__all__ = ["FakeQuant", "LutActivation"]
+__all__ = ["FakeQuant", "LutActivation", "calibrate", "convert", "wrap"]

@@ -1,80 +1,76 @@
-"""The state that wrapping adds to a model: the range of each activation."""
+"""The state that wrapping adds to a model. Being no `nnx.Param`, optimizers leave it alone."""
 
-from collections.abc import Iterable, Mapping
+import dataclasses
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from flax import nnx
-from jax import lax
+from flax import errors, nnx
 
-from qjax.errors import NotCalibratedError
-from qjax.nnx.capture import Setup
-from qjax.numerics import ranges
-
-Ranges = dict[str, jax.Array]
+from qjax.recipe import Recipe
+from qjax.wrapping.calls import QuantizerState, empty_range
+from qjax.wrapping.subject import Example
 
 
 class ActivationRange(nnx.Variable):
-    """(low, high) in float32. Being no `nnx.Param`, it is left alone by optimizers."""
+    """float32, with a last axis for (low, high)."""
+
+
+class QuantizerStep(nnx.Variable):
+    """How many calls there have been in train mode."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """What `wrap` was given."""
+
+    float_class: type
+    recipe: Recipe
+    example: Example
 
 
 class Quantizer(nnx.Module):
-    def __init__(self, setup: Setup, names: Iterable[str], frozen: bool) -> None:
+    def __init__(self, setup: Setup, shapes: Mapping[str, tuple[int, ...]], frozen: bool) -> None:
         self.setup = nnx.static(setup)
-        empty = np.array(ranges.EMPTY, np.float32)
-        self.ranges = nnx.data({name: ActivationRange(jnp.array(empty)) for name in names})
+        self.ranges = nnx.data(
+            {name: ActivationRange(empty_range(s)) for name, s in shapes.items()}
+        )
+        # Without ranges or a start to wait for, a call changes nothing, as in the float model.
+        counts = bool(shapes or setup.recipe.start_step)
+        self.step = nnx.data(QuantizerStep(jnp.zeros((), jnp.int32)) if counts else None)
         # Flax's train() and eval() set the attribute of this name, wherever they find it.
         self.use_running_average = frozen
         # Spares compiled calls a check. A restored model has its ranges without having this.
         self.calibrated = False
 
-    def set_view(self, use_running_average: bool | None = None) -> None:
+    def set_view(
+        self, use_running_average: bool | None = None, deterministic: bool | None = None
+    ) -> None:
         """For `nnx.view`."""
-        if use_running_average is not None:
-            self.use_running_average = use_running_average
+        if (
+            frozen := deterministic if use_running_average is None else use_running_average
+        ) is not None:
+            self.use_running_average = frozen
 
-    def read(self) -> Ranges:
-        return {name: variable.get_value() for name, variable in self.ranges.items()}
+    def read(self) -> QuantizerState:
+        ranges = {name: variable.get_value() for name, variable in self.ranges.items()}
+        return QuantizerState(ranges, None if self.step is None else self.step.get_value())
 
-    def write(self, values: Mapping[str, jax.Array]) -> None:
-        for name, value in values.items():
-            self.ranges[name].set_value(value)
-
-
-def all_known(values: Ranges) -> jax.Array:
-    low, high = jnp.stack(list(values.values())).T
-    return jnp.all(low <= high)
-
-
-def check_known(values: Ranges) -> None:
-    if not all(low <= high for low, high in jax.device_get(list(values.values()))):
-        raise NotCalibratedError(
-            "The model has no activation ranges yet. Call qjax.calibrate(model, batches), or train "
-            "it, or restore a checkpoint, before you evaluate, convert or export it."
-        )
-
-
-def check_known_when_run(values: Ranges) -> Ranges:
-    """`values`, through a check that compiled code cannot drop."""
-
-    def fail(values: Ranges) -> Ranges:
-        check_known(values)
-        return values
-
-    values = lax.stop_gradient(values)
-    return lax.cond(
-        all_known(values),
-        lambda: values,
-        lambda: jax.pure_callback(fail, values, values, vmap_method="sequential"),
-    )
-
-
-def moving_average(current: Ranges, observed: Ranges, momentum: float) -> Ranges:
-    """`current`, with each range that was observed moved towards that by `1 - momentum`."""
-    return current | {name: _move(current[name], seen, momentum) for name, seen in observed.items()}
-
-
-@jax.jit
-def _move(current: jax.Array, seen: jax.Array, momentum: float) -> jax.Array:
-    return jnp.stack(ranges.moving_average(tuple(current), tuple(seen), momentum))
+    def write(self, ranges: Mapping[str, jax.Array], step: jax.Array | None = None) -> None:
+        if unknown := ranges.keys() - self.ranges.keys():
+            raise ValueError(
+                f"This call reaches {min(unknown)!r}, which the examples given to wrap do not, so "
+                "the model has no place for its range. Add an example to wrap's `methods`."
+            )
+        try:
+            for name, value in ranges.items():
+                self.ranges[name].set_value(value)
+            if step is not None and self.step is not None:
+                self.step.set_value(step)
+        except errors.TraceContextError as error:
+            error.add_note(
+                "In train mode a quantized model updates its ranges, as a batch norm does its "
+                "statistics. Pass the model to an NNX transform, or merge it with copy=True and "
+                "return its state. To train with frozen ranges, call model.qjax.eval()."
+            )
+            raise

@@ -1,67 +1,28 @@
-"""`wrap`: a copy of an NNX model whose calls run through quantization."""
+"""The class of a wrapped model: the user's own, with each method run through quantization."""
 
 import functools
 import inspect
-import os
 import types
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 from flax import nnx
-from jax import lax
 
-from qjax.integer.schedule import schedule
-from qjax.integer.simulation import Simulation
-from qjax.nnx import arguments, quantizer
-from qjax.nnx.capture import Capture, Setup, capture
-from qjax.nnx.quantizer import Quantizer, Ranges
-from qjax.recipe import Recipe
+from qjax.nnx.capture import apply_changes, capture, is_node
+from qjax.nnx.quantizer import Quantizer
+from qjax.wrapping import calls
+from qjax.wrapping.arguments import Arguments, Split, split
+from qjax.wrapping.subject import Call
 
-Model = TypeVar("Model", bound=nnx.Module)
-_MODE_ATTRIBUTES = ("deterministic", "use_running_average")
-
-
-def wrap(
-    model: Model, recipe: str | os.PathLike[str] | Recipe, *example: Any, **options: Any
-) -> Model:
-    """A quantized copy of `model`, in the same mode. `model` itself is untouched.
-
-    The copy has the model's state under the same paths, and its ranges under `qjax`.
-
-    Args:
-      recipe: a preset name such as "int8", the path of a YAML file, or a `Recipe`.
-      example: the model's inputs, as arrays or `jax.ShapeDtypeStruct`s, one by one or in a tuple.
-      options: keyword arguments for the model, with the values that they have in eval mode.
-    """
-    if not isinstance(model, nnx.Module) or not callable(model):
-        raise TypeError(f"wrap takes an nnx.Module that can be called; got {type(model).__name__}.")
-    if hasattr(model, "qjax"):
-        raise TypeError(
-            "The model is wrapped already, or has an attribute named `qjax` of its own."
-        )
-    given = arguments.split(spread(example[0]) if len(example) == 1 else example, options)
-    shapes = tuple(
-        jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) for x in given.inputs
-    )
-    setup = Setup(type(model), Recipe.load(recipe), given.signature, shapes)
-    captured, state = capture(setup, model)
-    graph = captured.lift(state, shapes).graph
-    setup.recipe.check_all_rules_apply([node.name for node in graph.nodes if node.op.has_range])
-
-    # With arrays of its own, the copy can be donated to a training step and leave `model` whole.
-    graphdef, variables = nnx.split(model)
-    copy = jax.tree.map(lambda x: x.copy() if isinstance(x, jax.Array) else x, variables)
-    wrapped: Any = nnx.merge(graphdef, copy)
-    is_pytree = not jax.tree_util.all_leaves([model])
-    object.__setattr__(wrapped, "__class__", _wrapped_class(type(model), is_pytree))
-    wrapped.qjax = Quantizer(setup, graph.range_names, _is_in_eval_mode(model))
-    return wrapped
-
-
-def spread(batch: Any) -> tuple[Any, ...]:
-    """A plain tuple stands for several arguments."""
-    return batch if type(batch) is tuple else (batch,)
+# Keyword arguments by which models commonly choose eval mode, with the value that does so.
+_EVAL_OPTIONS = {
+    "train": False,
+    "training": False,
+    "is_training": False,
+    "deterministic": True,
+    "use_running_average": True,
+}
 
 
 def quantizer_of(model: Any) -> Quantizer:
@@ -70,81 +31,32 @@ def quantizer_of(model: Any) -> Quantizer:
     return found
 
 
-def check_inputs(setup: Setup, given: arguments.Arguments) -> None:
-    ranks, expected = ([len(x.shape) for x in part] for part in (given.inputs, setup.example))
-    if given.signature.input_tree != setup.signature.input_tree or ranks != expected:
-        wrapped_with, got = (
-            signature.input_tree.unflatten(list(x.shape) for x in inputs)
-            for signature, inputs in ((setup.signature, setup.example), given[:2])
-        )
-        raise TypeError(f"The model was wrapped with inputs of shapes {wrapped_with}; got {got}.")
+def prepare(model: Any, method: str, given: Split) -> tuple[Call, list[Any], list[Any]]:
+    """A call of a wrapped model, with its state and its inputs."""
+    setup = quantizer_of(model).setup
+    subject, state = capture(setup.float_class, [model, *given.nodes])
+    call = Call(subject, setup.recipe, method, given.signature, setup.example)
+    return call, state + given.keys, given.inputs
 
 
-def _quantized_call(self: Any, *args: Any, **kwargs: Any) -> Any:
-    own, given = quantizer_of(self), arguments.split(args, kwargs)
-    check_inputs(own.setup, given)
-    ranges, frozen, checked = own.read(), own.use_running_average, own.calibrated
-    if frozen and not checked and not any(isinstance(x, jax.core.Tracer) for x in ranges.values()):
-        quantizer.check_known(ranges)
-        checked = True
-    captured, state = capture(own.setup, self, given.rngs)
-    (output, changed), ranges = _call(
-        captured, given.signature, frozen, checked, state + given.keys, given.inputs, ranges
-    )
-    if changed:
-        nnx.update([self, *given.rngs], changed)
-    own.write(ranges)
-    return output
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _call(
-    captured: Capture,
-    signature: arguments.Signature,
-    frozen: bool,
-    checked: bool,
-    state: list[jax.Array],
-    inputs: list[jax.Array],
-    ranges: Ranges,
-) -> tuple[tuple[Any, nnx.State], Ranges]:
-    """The output with the state that changed, and the ranges that moved."""
-    lifted = captured.lift(state, inputs, ranges)
-    program = captured.trace(signature, state, inputs)
-    steps = schedule(lifted, program, captured.parameters)
-    simulate = functools.partial(Simulation, lifted, program, steps)
-    if frozen:
-        ranges = ranges if checked else quantizer.check_known_when_run(ranges)
-        return simulate(state, inputs, ranges).result, {}
-
-    def first_ranges(ranges: Ranges) -> Ranges:
-        observed = simulate(*lax.stop_gradient((state, inputs)), None).observed
-        return quantizer.moving_average(ranges, observed, 1.0)
-
-    ranges = lax.stop_gradient(ranges)
-    if not checked:
-        ranges = lax.cond(quantizer.all_known(ranges), lambda known: known, first_ranges, ranges)
-    run = simulate(state, inputs, ranges)
-    momentum = captured.setup.recipe.range_momentum
-    return run.result, quantizer.moving_average(ranges, run.observed, momentum)
+def become_wrapped(model: nnx.Module) -> None:
+    is_pytree = not jax.tree_util.all_leaves([model])
+    object.__setattr__(model, "__class__", _wrapped_class(type(model), is_pytree))
 
 
 @functools.cache
 def _wrapped_class(float_class: type, is_pytree: bool) -> type:
-    def refuse(name: str) -> Callable[..., Any]:
-        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-            raise TypeError(
-                f"Only calling the model is quantized; {name}() would run in float. Use the "
-                "float model, or wrap a module whose __call__ does the work."
-            )
-
-        return method
-
     members: dict[str, Any] = {
-        name: refuse(name)
-        for name, _ in inspect.getmembers_static(float_class, inspect.isfunction)
-        if not name.startswith("_") and name != "set_view" and not hasattr(nnx.Module, name)
+        name: _quantized(name)
+        for name, member in inspect.getmembers_static(float_class, callable)
+        if (name == "__call__" or not name.startswith("_"))
+        and hasattr(member, "__get__")
+        and not isinstance(member, staticmethod | type)
+        and name != "set_view"
+        and name not in dir(nnx.Module)
     }
-    members |= {"__call__": _quantized_call, "__module__": float_class.__module__}
+    members |= {name: _setting_mode(float_class, name) for name in ("train", "eval")}
+    members["__module__"] = float_class.__module__
     return types.new_class(
         f"Quantized{float_class.__name__}",
         (float_class,),
@@ -153,12 +65,41 @@ def _wrapped_class(float_class: type, is_pytree: bool) -> type:
     )
 
 
-def _is_in_eval_mode(model: nnx.Module) -> bool:
-    """A model with no mode of its own starts in train mode, as Flax's layers do."""
-    modes = [
-        bool(getattr(module, name))
-        for _, module in nnx.iter_modules(model)
-        for name in _MODE_ATTRIBUTES
-        if hasattr(module, name)
-    ]
-    return bool(modes) and all(modes)
+def _quantized(name: str) -> Callable[..., Any]:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        own, given = quantizer_of(self), split(Arguments(*args, **kwargs), is_node)
+        if name != own.setup.example.method and not (given.inputs or given.keys or given.nodes):
+            return _call_in_float(self, name, args, kwargs)
+        frozen = own.use_running_average or own.step is None or _asks_for_eval(kwargs)
+        call, state, inputs = prepare(self, name, given)
+        mode = calls.Mode(frozen, own.calibrated)
+        output, changes, moved = calls.run(call, mode, state, inputs, own.read())
+        if moved:
+            own.write(*moved)
+        apply_changes([self, *given.nodes], changes)
+        return output
+
+    method.__name__ = name
+    return method
+
+
+def _call_in_float(model: Any, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    """A method that takes no arrays, such as one that sets up a cache, has nothing to quantize."""
+    float_class = quantizer_of(model).setup.float_class
+    return inspect.getattr_static(float_class, name).__get__(model, float_class)(*args, **kwargs)
+
+
+def _asks_for_eval(kwargs: Mapping[str, Any]) -> bool:
+    return any(kwargs.get(name) is value for name, value in _EVAL_OPTIONS.items())
+
+
+def _setting_mode(float_class: Any, name: str) -> Callable[..., Any]:
+    """The model's own train() or eval() may not know of the quantizer."""
+
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(float_class, name)(self, *args, **kwargs)
+        leaving = bool(args) and args[0] is False  # As in train(False).
+        self.qjax.use_running_average = (name == "eval") != leaving
+        return result
+
+    return method

@@ -8,8 +8,7 @@ import collections
 import dataclasses
 from collections.abc import Callable, Hashable
 
-import numpy as np
-
+from qjax.tracing.constants import Fingerprints
 from qjax.tracing.program import Equation, Program, Value
 
 
@@ -26,14 +25,26 @@ class Alignment:
 def align(reference: Program, program: Program, parameters: frozenset[int]) -> Alignment:
     """Aligns `program` with the eval-mode `reference`. `parameters` indexes the trained state."""
     in_statistics: dict[Value, frozenset[int]] = {}
+    fingerprint = Fingerprints()
 
     def parameters_of(value: Value) -> frozenset[int]:
         return in_statistics.get(value, value.leaves & parameters)
 
+    def key_of(equation: Equation, twin_of: Callable[[Value], Value | None]) -> Hashable:
+        def operand(value: Value) -> Hashable:
+            if (twin := twin_of(value)) is not None:
+                return twin
+            # Batch statistics stand in for running ones. Any other constant must be the same.
+            if value.is_activation or value.is_random or value.leaves - parameters:
+                return value.shape, parameters_of(value), value.is_random
+            return fingerprint(value)
+
+        return equation.name, equation.plain_params, tuple(map(operand, equation.inputs))
+
     candidates = collections.defaultdict(list)
     for equation in reference.equations:
         if equation.activations:
-            key = _key(equation, lambda v: v if v.is_activation else None, parameters_of)
+            key = key_of(equation, lambda v: v if v.is_activation else None)
             candidates[key].append(equation)
 
     found = Alignment(dict(zip(program.inputs, reference.inputs, strict=True)), set(), set())
@@ -45,7 +56,7 @@ def align(reference: Program, program: Program, parameters: frozenset[int]) -> A
                 used = frozenset().union(*map(parameters_of, equation.inputs))
                 in_statistics.update(dict.fromkeys(equation.outputs, used))
             continue
-        key = _key(equation, found.twins.get, parameters_of)
+        key = key_of(equation, found.twins.get)
         if matches := candidates.get(key):
             match = matches[min(seen[key], len(matches) - 1)]
             seen[key] += 1
@@ -61,24 +72,3 @@ def align(reference: Program, program: Program, parameters: frozenset[int]) -> A
                 found.live.add(output)
                 found.added.add(output)
     return found
-
-
-def _key(
-    equation: Equation,
-    twin_of: Callable[[Value], Value | None],
-    parameters_of: Callable[[Value], frozenset[int]],
-) -> Hashable:
-    def operand(value: Value) -> Hashable:
-        if (twin := twin_of(value)) is not None:
-            return twin
-        if value.shape == () and isinstance(value.literal, int | float | np.generic | np.ndarray):
-            return repr(float(value.literal))
-        return value.shape, parameters_of(value), value.is_random
-
-    # Jaxprs and functions among the parameters are new objects in every trace.
-    params = tuple(
-        (name, param)
-        for name, param in sorted(equation.params.items())
-        if isinstance(param, int | float | str | tuple | np.integer | np.dtype)
-    )
-    return equation.name, params, tuple(map(operand, equation.inputs))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from qjax.tracing.program import Equation, Evaluator, Value
+from qjax.tracing.program import Equation, Evaluator, Value, ancestry
 
 _ROUNDED = ("mul", "div", "square", "integer_pow", "sqrt", "exp", "log", "tanh", "logistic")
 
@@ -35,6 +35,27 @@ def bind_repeatably(equation: Equation, *arrays: Any) -> Sequence[jax.Array]:
     if equation.name in _ROUNDED and jnp.issubdtype(results[0].dtype, jnp.floating):
         return [fence(results[0])]
     return results
+
+
+class Fingerprints:
+    """Numbers that are equal for constants that are computed alike, in any trace of a model."""
+
+    def __init__(self) -> None:
+        self._known: dict[Value, int] = {}
+
+    def __call__(self, value: Value) -> int:
+        for equation in ancestry([value], self._known.__contains__):
+            made = (equation.name, equation.plain_params, *map(self._read, equation.inputs))
+            self._known.update((y, hash((made, i))) for i, y in enumerate(equation.outputs))
+        return self._read(value)
+
+    def _read(self, value: Value) -> int:
+        if value not in self._known:
+            opaque = value.literal is None or isinstance(value.literal, jax.core.Tracer)
+            opaque = opaque or jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+            contents = value.leaves if opaque else np.asarray(value.literal, value.dtype).tobytes()
+            self._known[value] = hash((value.shape, contents))
+        return self._known[value]
 
 
 class Compact(NamedTuple):

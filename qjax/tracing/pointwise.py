@@ -71,7 +71,7 @@ class Chain:
             value: jnp.asarray(scalar, value.dtype).reshape(())
             for value, scalar in zip(self._constants, scalars, strict=True)
         }
-        known[self.root] = x.astype(self.root.dtype)
+        known[self.root] = cast(x, self.root.dtype)
         return _run(self.equations, known, self.end, x.shape).astype(jnp.float32)
 
     def clamp_bounds(self) -> tuple[float, float] | None:
@@ -92,6 +92,11 @@ class Chain:
         if not low < high or not np.array_equal(y, x.clip(low, high)):
             return None
         return -math.inf if low <= x.min() else low, math.inf if high >= x.max() else high
+
+
+def cast(x: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
+    """A dequantized integer input is only near its whole number, so it must not be truncated."""
+    return (x if jnp.issubdtype(dtype, jnp.floating) else jnp.rint(x)).astype(dtype)
 
 
 def _run(

@@ -1,7 +1,4 @@
-"""A traced function as one flat list of equations.
-
-All knowledge of how JAX nests and binds equations is in this file.
-"""
+"""A traced function as one flat list of equations."""
 
 from __future__ import annotations
 
@@ -10,14 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend import core
 
-from qjax.tracing import source
-
-# Calls that only group equations, with the parameter that holds them.
-_INLINED = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
-# Inlining these would lose their gradient rule, so they stay whole and carry their body.
-_CUSTOM = ("custom_jvp_call", "custom_vjp_call")
+from qjax.tracing import nesting, source
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -51,6 +44,12 @@ class Equation:
         return self.original.params
 
     @property
+    def plain_params(self) -> tuple[tuple[str, Any], ...]:
+        """Without jaxprs and functions, which are new objects in every trace."""
+        plain = int | float | str | tuple | np.integer | np.dtype
+        return tuple((k, v) for k, v in sorted(self.params.items()) if isinstance(v, plain))
+
+    @property
     def activations(self) -> list[Value]:
         return [value for value in self.inputs if value.is_activation]
 
@@ -62,10 +61,7 @@ class Equation:
         return not source.is_library_function(self.params["call_jaxpr"].jaxpr)
 
     def bind(self, *arrays: Any) -> Sequence[jax.Array]:
-        primitive = self.original.primitive
-        with self.original.ctx.manager:
-            result = primitive.bind(*arrays, **primitive.get_bind_params(self.params))
-        return result if primitive.multiple_results else [result]
+        return nesting.bind(self.original, arrays)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -129,9 +125,9 @@ def _flatten(
     closed: Any, arguments: Sequence[Value], equations: list[Equation], call_site: Any
 ) -> list[Value]:
     """Appends the equations of a jaxpr and returns its outputs."""
-    jaxpr = getattr(closed, "jaxpr", closed)
+    jaxpr, constants = nesting.opened(closed)
     values = dict(zip(jaxpr.invars, arguments, strict=True))
-    for var, constant in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
+    for var, constant in zip(jaxpr.constvars, constants, strict=True):
         values[var] = _value(var, literal=constant)
 
     def read(atoms: Iterable[Any]) -> Iterator[Value]:
@@ -141,10 +137,10 @@ def _flatten(
     for original in jaxpr.eqns:
         inputs = tuple(read(original.invars))
         traceback = call_site or original.source_info.traceback
-        if original.primitive.name in _INLINED:
-            inner = original.params[_INLINED[original.primitive.name]]
+        if original.primitive.name in nesting.GROUPING:
+            inner = original.params[nesting.GROUPING[original.primitive.name]]
             # JAX traces its own functions once, so their equations point at the first caller.
-            cached = source.is_library_function(getattr(inner, "jaxpr", inner))
+            cached = source.is_library_function(nesting.opened(inner)[0])
             outputs = _flatten(inner, inputs, equations, traceback if cached else call_site)
         else:
             equations.append(_equation(len(equations), inputs, original, traceback))
@@ -164,7 +160,7 @@ def _equation(
             "leaves": frozenset().union(*(value.leaves for value in inputs)),
         }
     equation.outputs = tuple(_value(var, producer=equation, **facts) for var in original.outvars)
-    if equation.name in _CUSTOM:
+    if equation.name in nesting.CUSTOM:  # Inlining it would lose its gradient rule.
         arguments = [dataclasses.replace(v, producer=None, literal=None) for v in inputs]
         inner: list[Equation] = []
         outputs = _flatten(original.params["call_jaxpr"], arguments, inner, traceback)

@@ -70,7 +70,7 @@ def test_other_methods_do_not_run_in_float_unnoticed():
         (lambda m: qjax.calibrate(m, []), "no batches"),
         (
             lambda m: qjax.calibrate(m, [(X, np.arange(4))]),
-            r"wrapped with inputs of shapes \(\[4, 6\],\)",
+            r"wrapped with inputs \('float32\[4, 6\]',\)",
         ),
         (lambda m: qjax.calibrate(m, [X * np.nan]), "no finite value in 'input'"),
         (lambda m: qjax.convert(dense()), "that qjax.wrap returned"),

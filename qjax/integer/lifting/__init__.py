@@ -10,6 +10,7 @@ from qjax.integer import ops, scales
 from qjax.integer.graph import Graph, Node, Port
 from qjax.integer.lifting import arithmetic, moves, pools, products
 from qjax.integer.lifting.builder import Builder, Layer, MakeParams, unsupported
+from qjax.tracing.constants import fixed_value
 from qjax.tracing.pointwise import is_pointwise
 from qjax.tracing.program import Equation, Program, Value, ancestry
 
@@ -28,6 +29,7 @@ _RULES: dict[str, Callable[[Builder, Equation], None]] = {
     "slice": moves.static_slice,
     "dynamic_slice": moves.dynamic_slice,
     "pad": moves.pad,
+    "gather": moves.gather,
 }
 _MODE_HINT = "If an argument selects the mode, give its eval value to wrap, such as train=False"
 
@@ -44,13 +46,13 @@ def lift(
     program: Program,
     outputs: Sequence[Value],
     leaf_paths: Sequence[str],
-    top_code: Callable[[str], int],
+    top_code: Callable[[str, str], int],
 ) -> Lifted:
     """The graph that computes `outputs`.
 
     Args:
       leaf_paths: the path of each state leaf, from which layers take their names.
-      top_code: the largest weight code of the layer with a given name.
+      top_code: the largest weight code of the layer with a given name and kind.
     """
     if not outputs or not all(value.is_activation for value in outputs):
         raise UnsupportedOpError("The model must return arrays that all depend on its inputs.")
@@ -74,7 +76,7 @@ def lift(
 def _lift_equation(builder: Builder, equation: Equation) -> None:
     if any(value.is_random for value in equation.inputs):
         raise unsupported(equation, f"it is random in eval mode. {_MODE_HINT}")
-    if equation.name == "rsqrt" and _is_statistic(equation.inputs[0]):
+    if _is_inverse_root(equation) and _is_statistic(equation.inputs[0]):
         reason = "int8 is too coarse to normalize by the input's own statistics"
         raise unsupported(equation, f"{reason}. {_MODE_HINT}")
     if not all(all(value.shape) for value in equation.outputs if builder.readers[value]):
@@ -88,6 +90,11 @@ def _lift_equation(builder: Builder, equation: Equation) -> None:
         _RULES[equation.name](builder, equation)
     else:
         raise unsupported(equation)
+
+
+def _is_inverse_root(equation: Equation) -> bool:
+    exponent = fixed_value(equation.inputs[1]) if equation.name == "pow" else None
+    return equation.name == "rsqrt" or (exponent is not None and bool((exponent == -0.5).all()))
 
 
 def _is_statistic(value: Value) -> bool:

@@ -11,13 +11,12 @@ from qjax.errors import UnsupportedOpError
 from qjax.integer import ops
 from qjax.integer.graph import Node
 from qjax.tracing import source
+from qjax.tracing.naming import layer_name
 from qjax.tracing.pointwise import Chain, is_identity
 from qjax.tracing.program import Equation, Program, Value, ancestry
 
 Resolve = Callable[[Value], jax.Array]
 MakeParams = Callable[[Resolve], ops.Params]
-# A parameter with one of these names is known by the path of its module.
-_USUAL_LEAVES = ("kernel", "weight", "scale", "bias", "mean", "var", "embedding")
 
 
 @dataclasses.dataclass(eq=False)
@@ -37,7 +36,7 @@ class Builder:
         program: Program,
         outputs: Sequence[Value],
         leaf_paths: Sequence[str],
-        top_code: Callable[[str], int],
+        top_code: Callable[[str, str], int],
     ) -> None:
         needed = ancestry(outputs, lambda value: not value.is_activation)
         self.equations = [equation for equation in needed if equation.activations]
@@ -78,8 +77,9 @@ class Builder:
     def emit(
         self, op: ops.Op, *inputs: str, params: MakeParams | None = None, name: str | None = None
     ) -> str:
+        kind = "partial_sum" if getattr(op, "partial", False) else ops.NAMES[type(op)]
         stem = max(self._stems[tensor] for tensor in inputs)
-        node = Node(name or self.name_after(ops.NAMES[type(op)], *inputs), op, inputs)
+        node = Node(name or self.name_after(kind, *inputs), op, inputs)
         self._stems[node.name] = (len(self._stems), name) if name else stem
         self._open[1].append(node)
         if params:
@@ -100,11 +100,8 @@ class Builder:
         return self._unique(f"{max(self._stems[tensor] for tensor in inputs)[1]}/{kind}")
 
     def name_from_parameters(self, values: Iterable[Value]) -> str | None:
-        paths = sorted(self._leaf_paths[leaf] for value in values for leaf in value.leaves)
-        if not paths:
-            return None
-        module, _, leaf = paths[0].rpartition("/")
-        return self._unique(module if module and leaf in _USUAL_LEAVES else paths[0])
+        name = layer_name(self._leaf_paths[leaf] for value in values for leaf in value.leaves)
+        return name and self._unique(name)
 
     def _unique(self, wanted: str) -> str:
         self._counts[wanted] += 1

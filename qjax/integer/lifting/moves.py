@@ -1,6 +1,8 @@
 """Rules for the equations that only rearrange an activation."""
 
+import dataclasses
 import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -61,7 +63,42 @@ def split(builder: Builder, equation: Equation) -> None:
 def pad(builder: Builder, equation: Equation) -> None:
     x, fill = equation.inputs
     value = float(_fixed(equation, fill, "its padding value").astype(float).clip(-HUGE, HUGE))
-    _move(builder, equation, layout.pad(x.shape, equation.params["padding_config"], value))
+    readers = builder.readers[equation.outputs[0]]
+    saturates = value < 0 and all(r and r.name == "reduce_window_max" for r in readers)
+    sequence = [
+        dataclasses.replace(op, saturates=saturates) if isinstance(op, ops.Pad) else op
+        for op in layout.pad(x.shape, equation.params["padding_config"], value)
+    ]
+    _move(builder, equation, sequence)
+
+
+def gather(builder: Builder, equation: Equation) -> None:
+    """Fixed positions along one axis, as in a nearest-neighbour resize."""
+    (x, indices), (y,) = equation.inputs, equation.outputs
+    positions = _fixed(equation, indices, "its index").ravel()
+    axis, *others = equation.params["dimension_numbers"].start_index_map
+    whole = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    if (
+        others
+        or tuple(equation.params["slice_sizes"]) != whole
+        or y.shape != (*x.shape[:axis], len(positions), *x.shape[axis + 1 :])
+        or axis in equation.params["dimension_numbers"].offset_dims
+        or not 0 <= positions.min() <= positions.max() < x.shape[axis]
+    ):
+        raise unsupported(equation, "it is not a list of positions along one axis")
+    (tensor,), copies = builder.begin(x), len(positions) // x.shape[axis]
+    if np.array_equal(positions, np.arange(x.shape[axis]).repeat(copies)):
+        tensor = builder.emit(
+            ops.Reshape((math.prod(x.shape[: axis + 1]), math.prod(x.shape[axis + 1 :]))), tensor
+        )
+        tensor = builder.emit(ops.Reshape(y.shape), builder.emit(ops.Concat(1), *[tensor] * copies))
+    else:
+        pieces = {
+            at: builder.emit_all(layout.piece(x.shape, axis, at, at + 1, whole), tensor)
+            for at in np.unique(positions).tolist()
+        }
+        tensor = builder.emit(ops.Concat(axis), *(pieces[at] for at in positions.tolist()))
+    builder.end(y, tensor)
 
 
 def concatenate(builder: Builder, equation: Equation) -> None:

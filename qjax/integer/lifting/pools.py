@@ -18,7 +18,7 @@ from qjax.kernels.windows import Window
 from qjax.tracing.program import Equation
 
 # A longer sum is taken in stages: its one weight code would be too small to give the right gain.
-_MAX_TERMS, _STAGE_TERMS = 256, 64
+_MAX_TERMS, _STAGE_TERMS = 256, 63
 _MAX_WINDOW_SIDE = 1024
 
 
@@ -61,10 +61,9 @@ def _reduce(builder: Builder, equation: Equation, axes: Sequence[int], kept: Seq
     batch, channels = _other_axes(len(shape), axes)
     terms, windows = math.prod(shape[axis] for axis in axes), []
     while terms > _MAX_TERMS and equation.name.endswith("sum"):
-        windows.append(
-            Window((1, _STAGE_TERMS), (1, _STAGE_TERMS), ((0, 0), (0, -terms % _STAGE_TERMS)))
-        )
-        terms = -(-terms // _STAGE_TERMS)
+        size = min(-(-terms // _MAX_TERMS) | 1, _STAGE_TERMS)  # An odd count makes no ties.
+        windows.append(Window((1, size), (1, size), ((0, 0), (0, -terms % size))))
+        terms = -(-terms // size)
     windows.append(Window((1, terms)))
     left = sorted([*batch, *kept, *channels])
     outputs = [[left.index(axis) for axis in group] for group in (batch, [], kept, channels)]
@@ -87,20 +86,25 @@ def _end_pool(
         epilogue = absorb(builder, y, output_groups[-1])
         nothing = Epilogue(epilogue.channel_axes, [], (None, None), y)
         for window in windows[:-1]:
-            tensor = emit_sum(builder, window, tensor, nothing, 1 / window.taps)
+            tensor = emit_sum(builder, window, tensor, nothing, 1 / window.taps, partial=True)
         left_out = math.prod(window.taps for window in windows[:-1])
         end, tensor = epilogue.end, emit_sum(builder, windows[-1], tensor, epilogue, left_out)
     builder.end(end, builder.emit_all(layout.split_axes(y.shape, output_groups), tensor))
 
 
 def emit_sum(
-    builder: Builder, window: Window, tensor: str, epilogue: Epilogue, weight: float
+    builder: Builder,
+    window: Window,
+    tensor: str,
+    epilogue: Epilogue,
+    weight: float,
+    partial: bool = False,
 ) -> str:
     def weights(resolve: Resolve) -> jax.Array:
         return jnp.full(epilogue.channels, weight, jnp.float32)
 
     name = builder.name_from_parameters(epilogue.constants)
-    return emit_weighted(builder, ops.ScaledSum(window), tensor, weights, epilogue, name)
+    return emit_weighted(builder, ops.ScaledSum(window, partial), tensor, weights, epilogue, name)
 
 
 def _other_axes(rank: int, spatial: Sequence[int]) -> tuple[list[int], list[int]]:

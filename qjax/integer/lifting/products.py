@@ -84,7 +84,7 @@ def _end_weighted(
 
     epilogue = absorb(builder, product, output_groups[-1])
     name = builder.name_from_parameters([kernel]) or builder.name_after(ops.NAMES[type(op)], tensor)
-    op = dataclasses.replace(op, top_code=builder.top_code(name))
+    op = dataclasses.replace(op, top_code=builder.top_code(name, ops.NAMES[type(op)]))
     tensor = emit_weighted(builder, op, tensor, weights, epilogue, name)
     tensor = builder.emit_all(layout.split_axes(product.shape, output_groups), tensor)
     builder.end(epilogue.end, tensor, product)

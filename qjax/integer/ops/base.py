@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -33,8 +33,10 @@ class Site:
 class Op:
     """The fields of an op are its static attributes. They never depend on the batch size."""
 
-    # Whether it only moves codes around, so that its inputs and its output share one grid.
-    keeps_grid: ClassVar[bool] = False
+    @property
+    def keeps_grid(self) -> bool:
+        """Whether its results lie among its inputs, so that they all share one grid."""
+        return False
 
     @property
     def has_range(self) -> bool:

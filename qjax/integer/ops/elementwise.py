@@ -122,7 +122,12 @@ class Table(Op):
 
     def integer(self, site: Site, *codes: jax.Array) -> jax.Array:
         index = codes[0].astype(jnp.int32) - LOWEST
-        return site.constants["entries"].at[index].get(mode="promise_in_bounds")
+        sharding = jax.typeof(index).sharding
+        return (
+            site.constants["entries"]
+            .at[index]
+            .get(mode="promise_in_bounds", out_sharding=sharding if any(sharding.spec) else None)
+        )
 
 
 def _fixed_point(factor: float) -> Constants:

@@ -48,13 +48,20 @@ class ScaledSum(Weighted):
     """
 
     window: Window
+    partial: bool = False  # A stage of a longer mean. Having no range, it may come and go by size.
+
+    @property
+    def keeps_grid(self) -> bool:
+        return self.partial
 
     def linear(self, x: jax.Array, weights: jax.Array, stored: QArray | None) -> jax.Array:
         return self.window.reduce(self.window.pad(x, 0), lax.add, 0) * along_channels(weights, x)
 
     def products(self, codes: jax.Array, weights: jax.Array, zero_point: jax.Array) -> jax.Array:
         padded = self.window.pad(codes, zero_point).astype(jnp.int32)
-        return self.window.reduce(padded, lax.add, 0) * along_channels(weights, codes)
+        return self.window.reduce(padded, lax.add, 0) * along_channels(
+            weights.astype(jnp.int32), codes
+        )
 
     def _choose_factor(
         self, largest: jax.Array, bias: jax.Array, terms: int

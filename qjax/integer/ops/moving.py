@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +16,7 @@ from qjax.kernels.windows import MAX_UNROLLED_TAPS, Window
 
 @dataclasses.dataclass(frozen=True)
 class Moving(Op):
-    keeps_grid: ClassVar[bool] = True
+    keeps_grid = True
 
     def integer(self, site: Site, *codes: jax.Array) -> jax.Array:
         return self.real({}, *codes)
@@ -59,10 +58,11 @@ class Concat(Moving):
 class Pad(Moving):
     widths: tuple[tuple[int, int], ...]
     value: float = 0.0
+    saturates: bool = False  # Whether the value need only lose to all others, as for a max pool.
 
     @property
     def has_range(self) -> bool:
-        return self.value != 0
+        return self.value != 0 and not self.saturates
 
     def real(self, params: Params, *xs: jax.Array) -> jax.Array:
         return jnp.pad(xs[0], self.widths, constant_values=self.value)

@@ -1,7 +1,6 @@
 """Ops that only imported files hold. Each is what LiteRT's reference kernel computes."""
 
 import dataclasses
-from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +38,7 @@ class AveragePool(Op):
     Padding is not counted.
     """
 
-    keeps_grid: ClassVar[bool] = True
+    keeps_grid = True
     window: Window
 
     def counts(self, height: int, width: int) -> np.ndarray:

@@ -74,12 +74,14 @@ class Weighted(Accumulating):
         return {"weight_scale": scale, "multiplier": multiplier, "shift": shift}
 
     def rounded(self, params: Params, site: Site) -> Params:
-        unit = site.output.scale * site.constants["numerator"] / site.constants["divisor"]
+        unit = site.output.scale * divide(site.constants["numerator"], site.constants["divisor"])
         codes = site.constants["weights"].astype(jnp.float32)
         weights = codes * along_channels(unit / site.inputs[0].scale, codes)
         return {
             "weights": replace_value(_folded(params), weights),
-            "bias": replace_value(params["bias"], site.constants["bias"] * unit),
+            "bias": replace_value(
+                params["bias"], site.constants["bias"].astype(jnp.float32) * unit
+            ),
         }
 
     def unfolded(self, params: Params, site: Site, x: Signal) -> jax.Array:
@@ -98,7 +100,9 @@ class Weighted(Accumulating):
             return y
         acc = self.products(x.codes, codes, site.inputs[0].zero_point)
         acc -= along_channels(self._zero_point_sum(codes, site), acc)
-        return replace_value(y, acc * along_channels(site.inputs[0].scale / rate, acc))
+        return replace_value(
+            y, acc.astype(jnp.float32) * along_channels(site.inputs[0].scale / rate, acc)
+        )
 
     def _differentiable(
         self, params: Params, site: Site, reals: Sequence[jax.Array], codes: Sequence[jax.Array]

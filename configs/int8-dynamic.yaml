@@ -1,0 +1,10 @@
+# int8 weights by output channel, and int8 activations by row, scaled in each call.
+version: 1
+target: xla
+rules:
+  - match: "*"
+    ops: [dense, conv, experts]
+    weights:
+      format: int8
+    activations:
+      format: int8

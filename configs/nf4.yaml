@@ -1,0 +1,9 @@
+# Weights in NormalFloat4, in blocks of 64.
+version: 1
+target: xla
+rules:
+  - match: "*"
+    ops: [dense, conv, experts]
+    weights:
+      format: nf4
+      block_size: 64

@@ -1,0 +1,88 @@
+"""Recipes: which layers get which formats."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+import yaml
+
+from qjax.errors import RecipeError
+from qjax.numerics.checks import check_choice
+from qjax.recipe.reading import locate, read_yaml
+from qjax.recipe.rules import Format, Number, Rule, Section, Whole, one_of
+
+__all__ = ["Format", "Recipe", "Rule"]
+
+_Target = Literal["integer", "xla"]
+
+
+class Recipe(Section, frozen=True):
+    """An ordered list of rules. Each layer follows the first one that matches it."""
+
+    version: Whole = pydantic.Field(1, ge=1, le=1)
+    target: Annotated[_Target, one_of(_Target)] = "integer"
+    range_momentum: Number = pydantic.Field(0.99, ge=0, le=1)
+    start_step: Whole = pydantic.Field(0, ge=0, lt=2**31)
+    freeze_step: Whole | None = pydantic.Field(None, ge=0, lt=2**31)
+    rules: tuple[Rule, ...]
+
+    @pydantic.model_validator(mode="after")
+    def _check_target(self) -> Self:
+        for index, rule in enumerate(self.rules if self.target == "integer" else ()):
+            if problem := rule.beyond_integer_models():
+                raise ValueError(f"rules[{index}]: {problem}. For XLA, set target: xla.")
+        return self
+
+    @classmethod
+    def load(cls, source: "str | os.PathLike[str] | Recipe") -> "Recipe":
+        """The recipe for a preset name or the path of a YAML file."""
+        if isinstance(source, Recipe):
+            return source
+        if not isinstance(source, str | os.PathLike):
+            raise RecipeError(f"Expected a preset name, a path or a Recipe; got {type(source)}.")
+        try:
+            return cls.model_validate(read_yaml(locate(source)))
+        except pydantic.ValidationError as error:
+            problems = "; ".join(map(_describe, error.errors(include_url=False)[:5]))
+            raise RecipeError(f"Recipe {os.fspath(source)!r}: {problems}") from None
+        except (OSError, ValueError, yaml.YAMLError) as error:
+            raise RecipeError(f"Recipe {os.fspath(source)!r}: {error}") from None
+
+    def rule_for(self, layer: str, kind: str) -> Rule | None:
+        return next((rule for rule in self.rules if rule.matches(layer, kind)), None)
+
+    def top_code(self, layer: str, kind: str) -> int:
+        """The largest weight code of a layer in an integer model."""
+        if (rule := self.rule_for(layer, kind)) is None:
+            raise RecipeError(
+                f"No rule matches the layer {layer!r}, and an integer model cannot leave it in "
+                'float. End the recipe with a rule that has match: "*".'
+            )
+        return int(rule.weights.spec().qmax) if rule.weights else 127
+
+    def check_all_rules_apply(self, layers: Mapping[str, str]) -> None:
+        """Raises if a rule has no effect on a model with these layers, given with their kinds."""
+        used = {id(self.rule_for(*layer)) for layer in layers.items()}
+        for index, rule in enumerate(self.rules):
+            where = f"rules[{index}] (match: {rule.match!r})"
+            matching = any(rule.matches(*layer) for layer in layers.items())
+            # A rule for all layers, or for all of a kind, is a default that a model may not need.
+            if id(rule) in used or (rule.match == "*" and (not matching or rule is self.rules[-1])):
+                continue
+            if matching:
+                raise RecipeError(f"{where} never applies: earlier rules take all of its layers.")
+            try:
+                check_choice("layer", rule.match, [*layers][:1000])
+            except ValueError as error:
+                raise RecipeError(f"{where} matches nothing. {error}") from None
+            raise RecipeError(f"{where} matches nothing: that layer is a {layers[rule.match]}.")
+
+
+def _describe(error: Any) -> str:
+    location: Sequence[str | int] = error["loc"]
+    where = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)
+    if location == ("version",):
+        return "version: this release reads recipes of version 1."
+    message = error["msg"].removeprefix("Value error, ").replace("valid tuple", "list")
+    return f"{where.lstrip('.')}: {message}" if where else message

@@ -1,0 +1,128 @@
+"""The fields of a recipe's rules."""
+
+import fnmatch
+from typing import Annotated, Any, Literal, Self, get_args
+
+import pydantic
+
+from qjax.numerics import Spec
+from qjax.numerics.checks import check_choice
+from qjax.numerics.formats import BLOCK_FORMATS, FORMATS
+from qjax.numerics.spec import RANGE_METHODS, ROUNDINGS
+
+
+def one_of(choices: Any) -> pydantic.BeforeValidator:
+    """Takes a Literal or a collection. Letter case does not matter."""
+    names = get_args(choices) or tuple(choices)
+
+    def check(value: object) -> object:
+        if not isinstance(value, str):
+            raise ValueError(f"Expected one of: {', '.join(names)}.")
+        check_choice("value", value.lower(), names)
+        return value.lower()
+
+    return pydantic.BeforeValidator(check)
+
+
+def _no_boolean(value: object) -> object:
+    if isinstance(value, bool):  # YAML reads "off" as false, which would pass for 0.
+        raise ValueError("Expected a number.")
+    return value
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+Number = Annotated[float, pydantic.BeforeValidator(_no_boolean)]
+Whole = Annotated[int, pydantic.BeforeValidator(_no_boolean)]
+Kind = Annotated[str, one_of(("dense", "matmul", "conv", "experts", "embedding"))]
+
+
+class Section(pydantic.BaseModel, frozen=True, defer_build=True):
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, fields: object) -> object:
+        if not isinstance(fields, dict):
+            raise ValueError(f"Expected a mapping with keys among: {', '.join(cls.model_fields)}.")
+        for key in fields:
+            check_choice("key", key, cls.model_fields)
+        return fields
+
+
+class Format(Section, frozen=True):
+    """How weights are quantized. The fields past `block_size` are those of `qjax.Spec`."""
+
+    format: Annotated[str, one_of([*FORMATS, *BLOCK_FORMATS])] = "int8"
+    granularity: Annotated[str, one_of(Literal["tensor", "channel", "block"])] | None = None
+    block_size: Whole | None = pydantic.Field(None, ge=1)
+    symmetric: bool | None = None
+    narrow: bool | None = None
+    power_of_two: bool = False
+    rounding: Annotated[str, one_of(ROUNDINGS)] = "even"
+    range_method: Annotated[str, one_of(RANGE_METHODS)] = "minmax"
+    percentile: Number = 99.99
+
+    @property
+    def by(self) -> str:
+        """The granularity, or the one that the other fields imply."""
+        if self.block_size or self.format in BLOCK_FORMATS:
+            return "block"
+        return self.granularity or ("tensor" if getattr(self, "static", False) else "channel")
+
+    def spec(
+        self, axis: int | tuple[int, ...] | None = None, block_size: int | None = None
+    ) -> Spec:
+        fields = self.model_dump(exclude={"granularity", "block_size", "static"})
+        return Spec(axis=axis, block_size=block_size, **fields)
+
+    @pydantic.model_validator(mode="after")
+    def _check_fields_agree(self) -> Self:
+        if self.granularity not in (None, self.by):
+            raise ValueError(f"Blocks contradict granularity: {self.granularity}.")
+        if self.by == "block" and not self.block_size and self.format not in BLOCK_FORMATS:
+            raise ValueError("granularity: block needs a block_size.")
+        self.spec(-1, self.block_size)
+        return self
+
+
+class ActivationFormat(Format, frozen=True):
+    """A `static` range is calibrated and stored. Otherwise each call finds its own."""
+
+    static: bool = False
+
+    @pydantic.model_validator(mode="after")
+    def _check_static(self) -> Self:
+        if self.static and self.format in BLOCK_FORMATS:
+            raise ValueError(f"{self.format} takes its scales from the data, and cannot be static.")
+        if self.static and self.range_method != "minmax":
+            raise ValueError("A static range follows the extremes; drop range_method.")
+        return self
+
+
+class Rule(Section, frozen=True):
+    """Formats for the layers whose path matches a shell-style pattern, or lies under one."""
+
+    match: str = "*"
+    ops: Annotated[tuple[Kind, ...], pydantic.BeforeValidator(_listed)] | None = None
+    weights: Format | None = None
+    activations: ActivationFormat | None = None
+
+    def matches(self, layer: str, kind: str) -> bool:
+        path = layer.partition("#")[0]
+        return (self.ops is None or kind in self.ops) and any(
+            fnmatch.fnmatchcase(path, self.match + tail) for tail in ("", "/*")
+        )
+
+    def beyond_integer_models(self) -> str | None:
+        """What an integer-only model cannot do of this rule."""
+        for key in {"weights", "activations"} & self.model_fields_set:
+            if (format := getattr(self, key)) is None:
+                return f"an integer model cannot leave {key} in float"
+            if others := format.model_fields_set - {"format"}:
+                return f"an integer model has no choice of {key}.{min(others)}"
+        if self.weights and self.weights.format not in [f"int{bits}" for bits in range(2, 9)]:
+            return f"an integer model's weights are int2 to int8, not {self.weights.format}"
+        if self.activations and self.activations.format != "int8":
+            return f"an integer model's activations are int8, not {self.activations.format}"
+        return None

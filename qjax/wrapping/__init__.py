@@ -1,0 +1,1 @@
+"""What wrapping means, whichever framework holds the model: its arguments, ranges and steps."""

@@ -1,0 +1,129 @@
+"""A quantized call, and how it moves the quantizer's state."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from qjax.errors import NotCalibratedError
+from qjax.numerics import ranges as numeric
+from qjax.wrapping.engines import Engine, Ranges, check_recipe_fits, engine_for
+from qjax.wrapping.subject import Call, Changes
+
+# Calibration sees a batch norm's running statistics, and training the batch's. In a new model the
+# two are far apart, so for this many steps a range that is this many times off is replaced.
+_SETTLING_STEPS, _FAR_OFF = 32, 3
+
+
+class QuantizerState(NamedTuple):
+    ranges: Ranges  # By layer, with a last axis for (low, high). The empty range is (inf, -inf).
+    step: Any  # How many calls there have been in train mode.
+
+
+class Mode(NamedTuple):
+    frozen: bool
+    complete: bool = False  # Whether every range is known to be set, which spares a check.
+    check_recipe: bool = False
+
+
+def run(
+    call: Call, mode: Mode, state: list[Any], inputs: list[Any], quantizer: QuantizerState
+) -> tuple[Any, Changes, QuantizerState | None]:
+    """The output, the variables that changed, and the quantizer's new state unless it is frozen."""
+    arrays = list(quantizer.ranges.values())
+    if (
+        mode.frozen
+        and not mode.complete
+        and not any(isinstance(x, jax.core.Tracer) for x in arrays)
+    ):
+        mode = mode._replace(complete=all(are_set(quantizer.ranges).values()))
+        if arrays and not mode.complete:
+            check_calibrated(quantizer.ranges)
+    return _run(call, mode, state, inputs, quantizer)
+
+
+def empty_range(shape: tuple[int, ...]) -> jax.Array:
+    return jnp.asarray(np.broadcast_to(np.array(numeric.EMPTY, np.float32), shape))
+
+
+def are_set(ranges: Ranges) -> dict[str, bool]:
+    return {k: bool((x[..., 0] <= x[..., 1]).all()) for k, x in jax.device_get(ranges).items()}
+
+
+def check_calibrated(ranges: Ranges) -> Ranges:
+    if not any((x[..., 0] <= x[..., 1]).any() for x in jax.device_get(list(ranges.values()))):
+        raise NotCalibratedError()
+    return ranges
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run(
+    call: Call, mode: Mode, state: list[Any], inputs: list[Any], quantizer: QuantizerState
+) -> tuple[Any, Changes, QuantizerState | None]:
+    engine, recipe = engine_for(call, state, inputs), call.recipe
+    if mode.check_recipe:
+        check_recipe_fits(call, [engine])
+    ranges = lax.stop_gradient(ranges_for(engine, quantizer.ranges, mode.frozen))
+    if mode.frozen:
+        engine.check_ships()
+        if ranges and not mode.complete:
+            ranges = _unless_set(ranges, _fail_when_run)
+        (output, changes), _ = engine.run(state, inputs, ranges, mode.complete)
+        return output, changes, None
+
+    def from_this_batch(ranges: Ranges) -> Ranges:
+        return ranges | engine.run(*lax.stop_gradient((state, inputs)), None)[1]
+
+    if engine.needs_all_ranges and not mode.complete:
+        ranges = _unless_set(ranges, from_this_batch)
+    step = quantizer.step
+    started = step >= recipe.start_step if recipe.start_step else None
+    (output, changes), observed = engine.run(state, inputs, ranges, mode.complete, started)
+    momentum: Any = recipe.range_momentum
+    if recipe.freeze_step is not None:
+        momentum = jnp.where(step >= recipe.freeze_step, 1, momentum)
+    settling = (step < _SETTLING_STEPS) & (momentum < 1) if engine.has_live_layers else None
+    moved = {name: _move(ranges[name], seen, momentum, settling) for name, seen in observed.items()}
+    return (
+        output,
+        changes,
+        QuantizerState(ranges | moved, step + (step < 2**31 - 1).astype(step.dtype)),
+    )
+
+
+def ranges_for(engine: Engine, stored: Mapping[str, jax.Array], required: bool) -> Ranges:
+    """The ranges that a call uses. Those that are not stored are empty, unless `required`."""
+    for name, shape in engine.range_shapes.items():
+        if name in stored and stored[name].shape != shape:
+            raise ValueError(
+                f"The range of {name!r} has the shape {stored[name].shape}, not {shape}."
+            )
+        if name not in stored and required:
+            raise NotCalibratedError(f"range for {name!r}")
+    shapes = engine.range_shapes.items()
+    return {name: stored[name] if name in stored else empty_range(shape) for name, shape in shapes}
+
+
+def _unless_set(ranges: Ranges, otherwise: Any) -> Ranges:
+    low, high = jnp.concatenate([x.reshape(-1, 2) for x in ranges.values()]).T
+    return lax.cond(jnp.any(low <= high), lambda ranges: ranges, otherwise, ranges)
+
+
+def _fail_when_run(ranges: Ranges) -> Ranges:
+    return jax.pure_callback(check_calibrated, ranges, ranges, vmap_method="sequential")
+
+
+@jax.jit
+def _move(
+    current: jax.Array, seen: jax.Array, momentum: Any, settling: jax.Array | None
+) -> jax.Array:
+    old, new = (current[..., 0], current[..., 1]), (seen[..., 0], seen[..., 1])
+    if settling is not None:
+        before, after = old[1] - old[0], new[1] - new[0]
+        far_off = (after > before * _FAR_OFF) | (after * _FAR_OFF < before)
+        momentum = jnp.where(settling & far_off, 0, momentum)
+    return jnp.stack(numeric.moving_average(old, new, momentum), -1)

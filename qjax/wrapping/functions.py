@@ -1,0 +1,112 @@
+"""`transform`: quantization for a plain function of a parameter tree."""
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from qjax.integer.model import IntegerModel
+from qjax.recipe import Recipe
+from qjax.wrapping import calibration, calls, engines
+from qjax.wrapping.arguments import Arguments, Signature, split
+from qjax.wrapping.calls import QuantizerState
+from qjax.wrapping.subject import Call, Changes, Example, Leaf, Path
+
+
+def transform(
+    function: Callable[..., Any],
+    recipe: str | os.PathLike[str] | Recipe,
+    *example: Any,
+    **options: Any,
+) -> "Transformed":
+    """`function(params, *args, **kwargs)`, run through quantization. Its weights are in `params`.
+
+    An integer recipe needs an example of the other arguments, with the options of eval mode.
+    """
+    return Transformed(function, Recipe.load(recipe), Example.of("__call__", example, options))
+
+
+@dataclasses.dataclass(frozen=True)
+class Transformed:
+    """Static ranges are explicit state: `calibrate` and `train` return it, and calls take it."""
+
+    function: Callable[..., Any]
+    recipe: Recipe
+    example: Example | None
+
+    def __call__(
+        self, params: Any, *args: Any, state: QuantizerState | None = None, **kwargs: Any
+    ) -> Any:
+        """The output, with frozen ranges."""
+        return self._run(True, params, Arguments(*args, **kwargs), state)[0]
+
+    def train(
+        self, params: Any, *args: Any, state: QuantizerState | None = None, **kwargs: Any
+    ) -> tuple[Any, QuantizerState]:
+        """The output, and the state with its ranges moved towards this batch's."""
+        output, _, moved = self._run(False, params, Arguments(*args, **kwargs), state)
+        return output, moved
+
+    def calibrate(
+        self, params: Any, batches: Iterable[Any], *, progress: bool = True, **options: Any
+    ) -> QuantizerState:
+        def prepare(arguments: Arguments) -> tuple[Call, list[Any], list[Any]]:
+            return self.prepare(
+                params, self.example.signature.completing(arguments) if self.example else arguments
+            )
+
+        return _state(calibration.calibrate(prepare, batches, self.example, options, progress))
+
+    def convert(self, params: Any, state: QuantizerState) -> IntegerModel:
+        call, leaves, _ = self.prepare(params, Arguments())
+        return engines.convert(call, leaves, state.ranges)
+
+    def prepare(self, params: Any, arguments: Arguments) -> tuple[Call, list[Any], list[Any]]:
+        given, (leaves, tree) = split(arguments), jax.tree.flatten(params)
+        call = Call(
+            _Function(self.function, tree), self.recipe, "__call__", given.signature, self.example
+        )
+        return call, leaves + given.keys, given.inputs
+
+    def _run(
+        self, frozen: bool, params: Any, arguments: Arguments, state: QuantizerState | None
+    ) -> Any:
+        call, leaves, inputs = self.prepare(params, arguments)
+        return calls.run(
+            call, calls.Mode(frozen, check_recipe=True), leaves, inputs, state or _state({})
+        )
+
+
+def _state(ranges: engines.Ranges) -> QuantizerState:
+    return QuantizerState(ranges, jnp.zeros((), jnp.int32))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Function:
+    function: Callable[..., Any]
+    tree: Any
+
+    def leaves(self) -> list[Leaf]:
+        paths = jax.tree.leaves_with_path(self.tree.unflatten([0] * self.tree.num_leaves))
+        names = (jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in paths)
+        return [Leaf(Path(("params", name or "params")), True, True) for name in names]
+
+    def call(
+        self,
+        method: str,
+        signature: Signature,
+        state: Sequence[Any],
+        inputs: Sequence[Any],
+        *,
+        as_shipped: bool = False,
+    ) -> tuple[Any, Changes]:
+        count = self.tree.num_leaves
+        keys = map(jax.random.key, itertools.count()) if as_shipped else iter(state[count:])
+        arguments = signature.fill(inputs, keys, iter(()))
+        return self.function(
+            self.tree.unflatten(state[:count]), *arguments.args, **arguments.kwargs
+        ), []
