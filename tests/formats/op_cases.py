@@ -142,6 +142,7 @@ def corners():
             "flat softmax": make.softmax((2, 1000), 0.001),
             "transpose": make.one_op(ops.Transpose((5, 2, 3, 0, 4, 1)), (2, 3, 4, 2, 1, 3)),
             "slice": make.one_op(ops.Slice(((None, None, -1), (5, 0, -2), (-4, 99, 3))), IMAGES),
+            "empty slice": make.one_op(ops.Slice(((-9, None, -1),)), (3, 4)),
             "pad": make.one_op(ops.Pad(((1, 0), (0, 0), *padding)), IMAGES, value=np.int8(-9)),
             "concat": make.one_op(ops.Concat(1), (2, 3, 4), (2, 0, 4), (2, 1, 4)),
             "sharing": _shared_and_constant_tensors(),

@@ -131,6 +131,8 @@ def _transpose(op: ops.Transpose, add: Builder, site: ops.Site, xs: Inputs) -> s
 def _slice(op: ops.Slice, add: Builder, site: ops.Site, xs: Inputs) -> str:
     rows = []
     for axis, (start, stop, step) in enumerate(op.slices):
+        if step < 0 and (start or 0) < -xs[0].shape[axis]:  # ONNX would keep the first element.
+            start = stop = 0
         first, last = (0, _BEYOND) if step > 0 else (-1, -_BEYOND)
         rows.append((first if start is None else start, last if stop is None else stop, axis, step))
     return add("Slice", xs[0].name, *np.array(rows, np.int64).T) if rows else xs[0].name
