@@ -50,9 +50,8 @@ class _Worker:
             try:
                 with contextlib.suppress(BrokenPipeError):
                     tosa_worker.send(process.stdin, request)
-                complaint, *outputs = tosa_worker.receive(process.stdout) or [
-                    np.array("it crashed")
-                ]
+                crash: list[np.ndarray] = [np.array("it crashed")]
+                complaint, *outputs = tosa_worker.receive(process.stdout) or crash
                 if str(complaint):
                     raise RuntimeError(
                         f"The TOSA reference model could not run {path}: {complaint}.{self._said()}"

@@ -21,11 +21,15 @@ ODD_NAME = 'int */ ??/ "\\\n#error ??= \u00e9\u6a21 %s {0}\0'
 IMAGES = (2, 7, 9, 5)
 
 
-def mlperf(name):
+def published(name):
     path = pathlib.Path(os.environ.get("QJAX_TFLITE_MODELS", "absent"), f"{name}.tflite")
     if not path.exists():
         pytest.skip("QJAX_TFLITE_MODELS does not name a folder with the MLPerf Tiny models")
-    return qjax.load(path).with_batch_size(4)
+    return path
+
+
+def mlperf(name):
+    return qjax.load(published(name)).with_batch_size(4)
 
 
 def expected(model, codes):

@@ -1,8 +1,5 @@
 """Other tools' .tflite files run in JAX as in LiteRT's reference kernels, and export again."""
 
-import os
-import pathlib
-
 import jax
 import numpy as np
 import pytest
@@ -12,18 +9,12 @@ from ai_edge_litert.interpreter import Interpreter
 import qjax
 from qjax.files.tflite.flatbuffer import Scales
 from qjax.runtimes.litert import open_litert
+from tests.formats.op_cases import published
 from tests.formats.tflite_files import Network
 from tests.models.support import assert_runtimes_agree
 
 RELU6, SAME, VALID = schema.ActivationFunctionType.RELU6, schema.Padding.SAME, schema.Padding.VALID
 SHAPE = (1, 9, 10, 6)
-
-
-def published(name):
-    path = pathlib.Path(os.environ.get("QJAX_TFLITE_MODELS", "absent"), f"{name}.tflite")
-    if not path.exists():
-        pytest.skip("QJAX_TFLITE_MODELS does not name a folder with the MLPerf Tiny models")
-    return path
 
 
 def assert_runs_as_in_litert(path, codes):

@@ -75,8 +75,8 @@ class Accumulating(Op):
     """`clamp(round(sum * factor) + zero_point)` of an int32 sum.
 
     The factor is always there as the constants `multiplier` and `shift`. By `rounding`:
-      "portable": it is also `numerator / divisor`, with ties away from zero. Every runtime's way
-        of rounding gives that result. All models that qjax trains are such.
+      "portable": it is also `numerator / divisor`, with ties away from zero. Each runtime's own
+        operator gives that result. All models that qjax trains are such.
       "double": it is rounded twice, as most of LiteRT's reference kernels do.
       "float64": it is the quotient of the scales in float64, with ties away from zero, as in
         LiteRT's reference FULLY_CONNECTED.
