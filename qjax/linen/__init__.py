@@ -1,6 +1,7 @@
 """Flax Linen adapters. They own state, and no arithmetic."""
 
 from qjax.linen.layers import FakeQuant, LutActivation
+from qjax.linen.report import report
 from qjax.linen.verbs import calibrate, convert, wrap
 
-__all__ = ["FakeQuant", "LutActivation", "calibrate", "convert", "wrap"]
+__all__ = ["FakeQuant", "LutActivation", "calibrate", "convert", "report", "wrap"]
