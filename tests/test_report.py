@@ -109,6 +109,16 @@ def test_static_figures_match_numpy_and_count_non_finite_values():
     assert layer.bytes_after == 8 * 4 + 4 * 4 + 4
 
 
+@pytest.mark.parametrize(
+    ("format", "edge"), [("e4m3", 464 / 448), ("e2m1", 7 / 6), ("int4", 7.5 / 7)]
+)
+def test_clipping_starts_half_a_step_past_the_range(format, edge):
+    function = qjax.transform(dense, recipe({"activations": {"format": format, "static": True}}))
+    params, x = {"w": normal(4, 2)}, np.float32([[0, 0.999, 1.001, -1.001]]) * edge
+    state = function.calibrate(params, [np.ones_like(x)])
+    assert qjax.report(function, x, params=params, state=state).layers[0].clipped == 0.5
+
+
 def test_stacked_layers_are_measured_one_by_one():
     def stacked(params, x):
         return jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, params["w"])[0]

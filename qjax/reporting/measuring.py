@@ -43,7 +43,8 @@ def measure(model: Gated, state: Sequence[Any], inputs: Sequence[Any], ranges: R
             name: switches[starts[name] : starts[name] + size].reshape(stack)
             for (name, stack), size in zip(model.stacks.items(), sizes, strict=True)
         }
-        output, sums = model.run(*arrays, gates, probe)
+        state, inputs, ranges = arrays
+        output, sums = model.run(state, inputs, ranges, gates, probe)
         leaves = jax.tree.leaves(output)
         return [y for y in leaves if jnp.issubdtype(y.dtype, jnp.floating)], sums
 

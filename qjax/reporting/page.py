@@ -2,6 +2,7 @@
 
 import html
 import importlib.resources
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -29,7 +30,8 @@ def fragment(findings: Findings, histograms: bool = False) -> str:
         parts.append(f"<p>{_escape(wording.legend(findings))}</p>")
     for heading, rows in wording.lists(findings).items():
         parts += [f"<h2>{heading}</h2>", _pairs(rows)]
-    if histograms and (sections := "".join(map(_section, *_drawn(findings)))):
+    if histograms and wording.is_measured(findings) and findings.layers:
+        sections = "".join(map(_section, itertools.count(), findings.layers))
         parts += ["<h2>Values against their ranges</h2>", f"<p>{_HISTOGRAMS}</p>"]
         parts.append(f'<div class="layers">{sections}</div>')
     # The last two classes keep notebooks from typesetting a name with dollar signs in it.
@@ -60,11 +62,6 @@ def _escape(text: str) -> str:
     return html.escape(wording.printable(text))
 
 
-def _drawn(findings: Findings) -> tuple[list[int], list[Layer]]:
-    indices = [i for i, layer in enumerate(findings.layers) if layer.tensors[0].figures]
-    return indices, [findings.layers[i] for i in indices]
-
-
 def _cells(row: Row, tag: str) -> str:
     return "".join(
         f'<{tag} class="{"text" if index < wording.TEXT_COLUMNS else "number"}">{cell}</{tag}>'
@@ -74,7 +71,7 @@ def _cells(row: Row, tag: str) -> str:
 
 def _layer_table(findings: Findings, linked: bool) -> str:
     (header, *rows), worst = wording.layer_table(findings), wording.most_harmful(findings)
-    lines = [_cells(header, "th") + '<th class="text">Harm</th>' * bool(worst)]
+    lines = [_cells(header, "th") + '<th class="text">Noise alone</th>' * bool(worst)]
     for index, (layer, row) in enumerate(zip(findings.layers, rows, strict=True)):
         name, *others = map(_escape, row)
         if linked and layer.tensors[0].figures:
@@ -101,7 +98,7 @@ def _pairs(rows: Sequence[Row]) -> str:
 def _section(index: int, layer: Layer) -> str:
     plots = "".join(_figure(tensor, tensor.figures) for tensor in layer.tensors if tensor.figures)
     title = f"<h3>{_escape(layer.name)} <small>{layer.kind}</small></h3>"
-    return f'<section id="layer-{index}">{title}<div>{plots}</div></section>\n'
+    return f'<section id="layer-{index}">{title}<div>{plots}</div></section>\n' if plots else ""
 
 
 def _figure(tensor: Tensor, figures: Figures) -> str:
@@ -117,7 +114,7 @@ def _figure(tensor: Tensor, figures: Figures) -> str:
     return (
         f"<figure><figcaption><b>{tensor.role}</b> {wording.formats([tensor])}<br>"
         f"SNR {wording.ratio(figures.snr_db)}, clipped {_escape(wording.share(figures.clipped))}"
-        f'</figcaption><svg viewBox="0 0 {left + right} {_HEIGHT + 15}" role="img" '
+        f'</figcaption><svg viewBox="0 0 {left + right} {_HEIGHT + 18}" role="img" '
         f'aria-label="Histogram of the {tensor.role}">'
         f'<rect x="{left}" width="{right - left}" height="{_HEIGHT}"/>'
         + "".join(f'<path class="{kind}" d="{bars}"/>' for kind, bars in paths.items() if bars)

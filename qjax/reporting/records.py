@@ -11,7 +11,7 @@ class Figures:
     """What the rounding of one tensor did to the batch.
 
     Attributes:
-      clipped: the share of values that lay past the range, by more than rounding allows.
+      clipped: the share of values that lay more than half a step past an end code.
       non_finite: how many were NaN or infinite. No other figure counts them, or mask values.
       histogram: counts by position in each value's own range. The outermost bins are open-ended.
       range: the values of the end codes, if the whole tensor has one static range.

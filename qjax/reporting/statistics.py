@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from qjax.numerics import Spec, ranges
+from qjax.numerics.formats import Codebook, Format, Minifloat
 from qjax.numerics.groups import Groups
 from qjax.reporting.records import BINS_INSIDE, BINS_OUTSIDE, Figures
 
@@ -53,7 +54,7 @@ def tensor_sums(
     steps = groups.split(x.astype(jnp.float32)) / groups.spread(scale) + groups.spread(zero_point)
     # A value within half a step of an end code rounds to it, and is not clipped.
     span = float(spec.qmax - spec.qmin)
-    margin = 0.5 * spec.element.is_integer + span * 2.0**-20
+    margin = _last_step(spec.element) / 2 + span * 2.0**-20
     position = (groups.merge(steps) - (spec.qmin - margin)) / (span + 2 * margin)
     bins = jnp.clip(jnp.floor(position * BINS_INSIDE) + BINS_OUTSIDE, 0, _BINS - 1)
     bins = jnp.where(ranges.usable(x), bins, jnp.where(jnp.isfinite(x), _MASKED, _NON_FINITE))
@@ -68,6 +69,13 @@ def tensor_sums(
     if spec.axis is None:
         ends = jnp.stack([*((float(q) - zero_point) * scale for q in (spec.qmin, spec.qmax)), 1.0])
     return TensorSums(energies(x, rounded), counts, ends)
+
+
+def _last_step(element: Format) -> float:
+    """The distance between the two highest values of a format."""
+    if isinstance(element, Minifloat):
+        return 2.0 ** (math.floor(math.log2(element.max)) - jnp.finfo(element.dtype).nmant)
+    return element.max - element.levels[-2] if isinstance(element, Codebook) else 1
 
 
 def figures(sums: TensorSums, static: bool) -> Figures:

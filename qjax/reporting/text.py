@@ -25,8 +25,9 @@ def render(findings: Findings) -> str:
 
 def _table(rows: Sequence[Row]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    is_roomy = _widest_name(rows) + sum(width + len(_GAP) for width in widths[1:]) <= WIDTH
     lines = [
-        _GAP.join(
+        (_GAP if is_roomy else " ").join(
             cell.ljust(width) if index < wording.TEXT_COLUMNS else cell.rjust(width)
             for index, (cell, width) in enumerate(zip(row, widths, strict=True))
             if index

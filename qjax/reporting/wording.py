@@ -107,7 +107,7 @@ def legend(findings: Findings) -> str:
 
 
 def lists(findings: Findings) -> dict[str, list[Row]]:
-    """By heading, pairs of a name and what there is to say of it. None is empty."""
+    """By heading, pairs of a name and what there is to say of it. No list is empty."""
     non_finite: list[Row] = [
         (layer.name, f"{tensor.figures.non_finite:,} in its {tensor.role}")
         for layer in findings.layers
@@ -116,7 +116,7 @@ def lists(findings: Findings) -> dict[str, list[Row]]:
     ]
     if findings.non_finite_outputs:
         non_finite.append(("the model", f"{findings.non_finite_outputs:,} in its output"))
-    found = {
+    found: dict[str, list[Row]] = {
         "NaN and infinite values": non_finite,
         "Left in float": [(op.name, f"{op.kind}: {op.reason}") for op in findings.float_ops],
         "The same bits on every runtime": [
