@@ -18,6 +18,7 @@ from qjax.errors import UnsupportedOpError
 from qjax.integer import ops
 from qjax.integer.graph import tensor_shapes
 from qjax.integer.model import IntegerModel
+from qjax.reporting.wording import printable
 
 app = typer.Typer(
     help="Look into, convert, run and check integer models.",
@@ -180,5 +181,4 @@ def _print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None
 
 
 def _printable(value: object) -> str:
-    """Names from a file must not steer the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(value))
+    return "\n".join(map(printable, str(value).split("\n")))

@@ -56,8 +56,9 @@ def prepare(
 ) -> tuple[Call, list[Any], list[Any]]:
     """A call of a wrapped model, with its state and its inputs."""
     setup, given = setup_of(model), split(arguments)
-    unbound = model if model.scope is None else model.unbind()[0]
-    module = as_class(unbound, setup.float_class)
+    if model.scope is not None:
+        _check_owns_its_layers(model)
+    module = as_class(model if model.scope is None else model.unbind()[0], setup.float_class)
     subject, state = capture((module, setup.eval_model or module), variables, rngs, mutable)
     call = Call(subject, setup.recipe, method, given.signature, setup.example)
     return call, state + given.keys, given.inputs
@@ -110,10 +111,11 @@ def wrapped_class(setup: Setup) -> type:
 def _quantized(name: str) -> Callable[..., Any]:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         arguments = Arguments(*args, **kwargs)
-        if self.scope is None or self.is_initializing() or not split(arguments).inputs:
+        bound = self.scope is not None
+        if not bound or self.is_initializing() or not _has_work(self, name, arguments):
             with _in_float(self):
                 output = getattr(self, name)(*args, **kwargs)
-            if self.scope is not None and self.is_initializing() and split(arguments).inputs:
+            if bound and self.is_initializing() and _has_work(self, name, arguments):
                 _add_ranges(self, name, arguments)
             return output
 
@@ -132,6 +134,23 @@ def _quantized(name: str) -> Callable[..., Any]:
 
     method.__name__ = name
     return method
+
+
+def _has_work(model: Any, name: str, arguments: Arguments) -> bool:
+    if split(arguments).inputs:
+        return True
+    return engines.computes_products(*prepare_freely(model, model.variables, name, arguments)[:2])
+
+
+def _check_owns_its_layers(model: Any) -> None:
+    fields = [getattr(model, f.name) for f in dataclasses.fields(model) if f.name != "parent"]
+    for layer in jax.tree.leaves(fields):
+        scope = getattr(layer, "scope", None) if isinstance(layer, nn.Module) else None
+        if scope is not None and scope.path[: len(model.scope.path)] != model.scope.path:
+            raise TypeError(
+                f"The variables of {layer.name!r} belong to the module that created it, not to "
+                f"the wrapped {model.name!r}. Wrap that module, or wrap {layer.name!r} itself."
+            )
 
 
 @contextlib.contextmanager

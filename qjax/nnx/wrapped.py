@@ -13,6 +13,7 @@ from qjax.nnx.capture import apply_changes, capture, is_node
 from qjax.nnx.quantizer import Quantizer
 from qjax.wrapping import calls
 from qjax.wrapping.arguments import Arguments, Split, split
+from qjax.wrapping.engines import computes_products
 from qjax.wrapping.subject import Call
 
 # Keyword arguments by which models commonly choose eval mode, with the value that does so.
@@ -68,10 +69,10 @@ def _wrapped_class(float_class: type, is_pytree: bool) -> type:
 def _quantized(name: str) -> Callable[..., Any]:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         own, given = quantizer_of(self), split(Arguments(*args, **kwargs), is_node)
-        if name != own.setup.example.method and not (given.inputs or given.keys or given.nodes):
+        call, state, inputs = prepare(self, name, given)
+        if not (inputs or name == own.setup.example.method or computes_products(call, state)):
             return _call_in_float(self, name, args, kwargs)
         frozen = own.use_running_average or own.step is None or _asks_for_eval(kwargs)
-        call, state, inputs = prepare(self, name, given)
         mode = calls.Mode(frozen, own.calibrated)
         output, changes, moved = calls.run(call, mode, state, inputs, own.read())
         if moved:
@@ -84,7 +85,7 @@ def _quantized(name: str) -> Callable[..., Any]:
 
 
 def _call_in_float(model: Any, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-    """A method that takes no arrays, such as one that sets up a cache, has nothing to quantize."""
+    """A method with no inputs and no products, such as one that sets up a cache."""
     float_class = quantizer_of(model).setup.float_class
     return inspect.getattr_static(float_class, name).__get__(model, float_class)(*args, **kwargs)
 

@@ -19,6 +19,7 @@ from qjax.integer.simulation import Simulation
 from qjax.tracing.program import ancestry, trace
 from qjax.wrapping.subject import Call, Example
 from qjax.xla.engine import XlaEngine
+from qjax.xla.survey import ACTIVATION, survey
 
 Ranges = dict[str, jax.Array]
 
@@ -105,6 +106,19 @@ Engine = ForXla | ForIntegers
 
 def engine_for(call: Call, state: Sequence[Any], inputs: Sequence[Any]) -> Engine:
     return (ForXla if call.recipe.target == "xla" else ForIntegers)(call, state, inputs)
+
+
+def computes_products(call: Call, state: Sequence[Any]) -> bool:
+    """For a method that takes no arrays: whether it runs layers, as a sampler does."""
+
+    def run(state: Sequence[Any]) -> None:
+        call.subject.call(call.method, call.signature, state, [])
+
+    try:
+        closed = jax.make_jaxpr(run)(list(state))
+    except Exception:  # It is host code, such as saving a file, and can fail in any way.
+        return False
+    return any(survey(closed, [ACTIVATION] * len(state), []).all_sites())
 
 
 def check_recipe_fits(call: Call, engines: Sequence[Engine]) -> None:

@@ -15,12 +15,20 @@ from qjax.xla.sites import Site
 _OPAQUE = ("dot_product_attention", "scaled_matmul", "scaled_dot", "ffi_call")
 
 
+class Feeder(NamedTuple):
+    """The latest layer with weights that feeds a value, and how many products have followed it."""
+
+    order: int = 0
+    name: str = "input"
+    products: int = 0
+
+
 class Origin(NamedTuple):
     """What a value is made from."""
 
     leaves: frozenset[int] = frozenset()  # Weights. Empty once it depends on the inputs.
     is_activation: bool = False
-    feeder: tuple[int, str] = (0, "input")  # The latest layer with weights that feeds it.
+    feeder: Feeder = Feeder()
 
 
 ACTIVATION = Origin(is_activation=True)
@@ -72,9 +80,7 @@ class _Surveyor:
                 result = _picked_weights(equation, operands) or _joined(operands)
                 if site := self._site(equation, operands, stack):
                     body.sites[index] = site
-                    if any(operand.leaves for operand in site.operands):
-                        self._layers += 1
-                        result = result._replace(feeder=(self._layers, site.name))
+                    result = result._replace(feeder=self._after(site, result.feeder))
                 results = [result] * len(equation.outvars)
             origins.update(zip(equation.outvars, results, strict=True))
         return body, read(jaxpr.outvars)
@@ -99,9 +105,17 @@ class _Surveyor:
         name = self._name(frozenset().union(*leaves[:2]), origins, kind)
         return Site(name, kind, operands, stack, sites.obstacle(operands))
 
+    def _after(self, site: Site, feeder: Feeder) -> Feeder:
+        self._layers += 1
+        if any(operand.leaves for operand in site.operands):
+            return Feeder(self._layers, site.name)
+        return feeder if site.obstacle else Feeder(self._layers, feeder.name, feeder.products + 1)
+
     def _name(self, leaves: frozenset[int], origins: list[Origin], kind: str) -> str:
         own = layer_name(self._leaf_paths[leaf] for leaf in leaves)
-        return own or f"{_joined(origins).feeder[1]}/{kind}"
+        # Behind one fused projection, the two products of attention must not share a range.
+        _, feeder, before = _joined(origins).feeder
+        return own or f"{feeder}/{kind}{before + 1 if before else ''}"
 
     def _nested(
         self, equation: core.JaxprEqn, operands: list[Origin], stack: tuple[int, ...]
@@ -137,7 +151,7 @@ class _Surveyor:
 
 
 def _joined(origins: Sequence[Origin]) -> Origin:
-    feeder = max((origin.feeder for origin in origins), default=Origin().feeder)
+    feeder = max((origin.feeder for origin in origins), default=Feeder())
     if any(origin.is_activation for origin in origins):
         return Origin(is_activation=True, feeder=feeder)
     return Origin(frozenset().union(*(origin.leaves for origin in origins)), feeder=feeder)

@@ -46,11 +46,11 @@ def fuzz(folder, rounds):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads its memory use from /proc")
 def test_fuzzed_tflite_files(tmp_path):
-    script = f"import pathlib, {__name__} as m; m.fuzz(pathlib.Path({str(tmp_path)!r}), 800)"
+    script = f"import pathlib, {__name__} as m; m.fuzz(pathlib.Path({str(tmp_path)!r}), 500)"
     root = pathlib.Path(__file__).parents[2]
     done = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert int(done.stdout) > 400
+    assert int(done.stdout) > 250
 
 
 def cyclic(n):

@@ -31,6 +31,9 @@ class Autoencoder(nnx.Module):
     def decode(self, z):
         return self.decoder(z)
 
+    def sample(self, count):
+        return self.decoder(jax.random.normal(jax.random.key(0), (count, 8)))
+
     def describe(self):
         return f"{self.encoder.in_features} features"
 
@@ -48,6 +51,7 @@ def test_other_methods_with_keywords_options_and_pytrees():
         lambda m: m.encode({"x": X[:1, :3]}, twice=True)["z"],
         lambda m: m.encode({"x": X}, rngs=nnx.Rngs(1))["z"],
         lambda m: m.decode(X),
+        lambda m: m.sample(2),
     ):
         assert 1e-4 < relative_error(call(wrapped), call(model)) < 0.03
     rngs = nnx.Rngs(1)

@@ -112,6 +112,16 @@ def test_one_layer_inside_a_model_keeps_its_name():
     assert set(operands_of_products(mixed.apply, variables, X)) == {2}
 
 
+def test_a_layer_whose_sublayers_belong_to_its_parent_is_refused():
+    class Parent(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return qjax.linen.wrap(nn.Sequential([nn.Dense(4)]), "w8")(x)
+
+    with pytest.raises(TypeError, match="'Dense_0' belong to the module that created it"):
+        Parent().init(KEY, X)
+
+
 def test_decoding_updates_the_cache():
     model = nn.MultiHeadDotProductAttention(2, decode=True)
     wrapped, outputs = qjax.linen.wrap(model, recipe(W8A8)), []

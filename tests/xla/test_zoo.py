@@ -137,6 +137,16 @@ def test_each_stacked_layer_has_its_own_range_and_a_recurrent_cell_one_for_all_s
     np.testing.assert_allclose(wrapped(X[:1, :2]), wrapped(X)[:1, :2], atol=0.01)
 
 
+def test_attention_behind_one_projection_has_a_range_for_each_operand():
+    def forward(m, x):
+        return jax.nn.dot_product_attention(*jnp.split(m.qkv(x)[:, :, None], 3, -1))
+
+    wrapped = qjax.wrap(Net(forward, qkv=nnx.Linear(8, 24, rngs=nnx.Rngs(0))), recipe(STATIC), X)
+    qjax.calibrate(wrapped, [X])
+    assert list(wrapped.qjax.ranges) == ["qkv", "qkv/matmul", "qkv/matmul2"]
+    assert any(0 <= low < high <= 1 for low, high in wrapped.qjax.ranges["qkv/matmul2"][...])
+
+
 def test_a_tied_embedding_is_quantized_alike_in_both_uses():
     embed = nnx.Embed(11, 8, rngs=nnx.Rngs(0))
     model = Net(lambda m, tokens, x: (m.embed(tokens), m.embed.attend(x)), embed=embed)
