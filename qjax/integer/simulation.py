@@ -16,6 +16,7 @@ from qjax.integer.lifting import Lifted
 from qjax.integer.scales import choose_grids
 from qjax.integer.schedule import Step
 from qjax.kernels.gradients import replace_value
+from qjax.kernels.sharding import gathered
 from qjax.numerics import ranges
 from qjax.tracing.constants import RepeatableEvaluator
 from qjax.tracing.pointwise import cast
@@ -30,7 +31,7 @@ def evaluate_params(lifted: Lifted, state: Sequence[jax.Array]) -> dict[str, ops
         (value, lax.optimization_barrier(x) if jnp.issubdtype(x.dtype, jnp.floating) else x)
         for value, x in zip(lifted.program.state, state, strict=False)
     )
-    return {name: make(resolve) for name, make in lifted.params.items()}
+    return jax.tree.map(gathered, {name: make(resolve) for name, make in lifted.params.items()})
 
 
 def derive(lifted: Lifted, params: Mapping[str, ops.Params], known: Ranges) -> Quantization:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from qjax.kernels.int8 import convolve, depthwise
+from qjax.kernels.sharding import is_local
 from qjax.kernels.windows import MAX_UNROLLED_TAPS, Window
 from qjax.numerics import QArray, dequantize
 
@@ -38,6 +39,8 @@ def float_conv(
     if jax.default_backend() == "cpu" and (
         weights.shape[2] == x.shape[3] or _is_depthwise(x, weights, window)
     ):
+        if not is_local(jax.typeof(x)):  # A loop over the batch would undo its sharding.
+            return _plain_conv(window, x, weights)
         return _cpu_conv(window, x, weights, stored)
     return convolve(window.pad(x, 0), weights, window, x.dtype)
 

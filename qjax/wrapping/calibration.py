@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from rich.console import Console
 from rich.progress import track
 
+from qjax.kernels.sharding import replicated
 from qjax.wrapping.arguments import Arguments
 from qjax.wrapping.calls import are_set, ranges_for
 from qjax.wrapping.engines import Ranges, engine_for
@@ -54,7 +55,9 @@ def calibrate(
 @functools.partial(jax.jit, static_argnums=0)
 def _observe(call: Call, state: list[Any], inputs: list[Any]) -> Ranges:
     engine = engine_for(call, state, inputs)
-    return ranges_for(engine, engine.run(state, inputs, None)[1], required=False)
+    # Each process reads the ranges, so each needs them whole.
+    seen = jax.tree.map(replicated, engine.run(state, inputs, None)[1])
+    return ranges_for(engine, seen, required=False)
 
 
 def _union(ranges: Ranges, more: Ranges) -> Ranges:

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from qjax.errors import NotCalibratedError
+from qjax.kernels.sharding import replicated
 from qjax.numerics import ranges as numeric
 from qjax.wrapping.engines import Engine, Ranges, check_recipe_fits, engine_for
 from qjax.wrapping.subject import Call, Changes
@@ -126,4 +127,4 @@ def _move(
         before, after = old[1] - old[0], new[1] - new[0]
         far_off = (after > before * _FAR_OFF) | (after * _FAR_OFF < before)
         momentum = jnp.where(settling & far_off, 0, momentum)
-    return jnp.stack(numeric.moving_average(old, new, momentum), -1)
+    return replicated(jnp.stack(numeric.moving_average(old, new, momentum), -1))

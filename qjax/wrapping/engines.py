@@ -16,6 +16,7 @@ from qjax.integer.lifting import Lifted, lift
 from qjax.integer.model import IntegerModel
 from qjax.integer.schedule import check_outputs, schedule
 from qjax.integer.simulation import Simulation
+from qjax.kernels.sharding import replicated
 from qjax.tracing.program import ancestry, trace
 from qjax.wrapping.subject import Call, Example
 from qjax.xla.engine import XlaEngine
@@ -167,9 +168,16 @@ def convert(call: Call, state: Sequence[Any], ranges: Mapping[str, jax.Array]) -
     for name in lifted.graph.range_names:
         if name not in ranges or not ranges[name][0] <= ranges[name][1]:
             raise NotCalibratedError(f"range for {name!r}")
-    graph, numbers = conversion.convert(lifted, lift_at, state, ranges)
+    graph, numbers = conversion.convert(lifted, lift_at, [*map(_within_reach, state)], ranges)
     output_tree = jax.tree.structure(lifted.program.result[0])
     return IntegerModel(numbers, graph, example.signature.input_tree(), output_tree)
+
+
+def _within_reach(x: Any) -> Any:
+    """Each process makes the whole integer model, so it needs the shards of the others."""
+    if isinstance(x, jax.Array) and not x.is_fully_addressable:
+        return jax.jit(replicated)(x)
+    return x
 
 
 def _check_like_example(call: Call, example: Example, inputs: Sequence[Any]) -> None:

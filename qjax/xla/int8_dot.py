@@ -1,5 +1,6 @@
 """A quantized `dot_general` whose forward pass runs on the int8 codes themselves."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -10,21 +11,30 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
+from qjax.kernels import int8
 from qjax.kernels.gradients import replace_value
+from qjax.kernels.sharding import is_local
 from qjax.numerics import Spec, dequantize, quantize
 
 _MAX_INT32_TERMS = 2**31 // 128**2 - 1
+_LEAST_GPU_TERMS = 1024
 
 
 def suits(equation: core.JaxprEqn, specs: Sequence[Spec]) -> bool:
-    """On a CPU, an int8 matmul is faster than the float one. The scales must factor out of it."""
-    if equation.primitive.name != "dot_general" or len(specs) < 2 or jax.default_backend() != "cpu":
+    """Whether an int8 matmul is right, and faster than the float one.
+
+    The scales must factor out of it. Between devices, the codes would travel as well as the floats
+    that the backward pass needs.
+    """
+    if equation.primitive.name != "dot_general" or len(specs) < 2:
         return False
     avals: list[Any] = [atom.aval for atom in equation.invars]
-    terms = math.prod(avals[0].shape[axis] for axis in equation.params["dimension_numbers"][0][0])
+    summed, batch = equation.params["dimension_numbers"]
+    terms, backend = math.prod(avals[0].shape[axis] for axis in summed[0]), jax.default_backend()
     return (
-        terms <= _MAX_INT32_TERMS
-        and all(aval.sharding.mesh.empty or aval.sharding.mesh.are_all_axes_auto for aval in avals)
+        (backend == "cpu" or (backend == "gpu" and not batch[0] and terms >= _LEAST_GPU_TERMS))
+        and terms <= _MAX_INT32_TERMS
+        and all(map(is_local, avals))
         and all(
             spec.element.is_integer
             and spec.symmetric
@@ -43,9 +53,16 @@ class Dot(NamedTuple):
     precision: Any
     dtype: Any
 
-    def __call__(self, a: jax.Array, b: jax.Array, dtype: Any = None) -> jax.Array:
-        precision = None if dtype else self.precision
-        return lax.dot_general(a, b, self.numbers, precision, dtype or self.dtype)
+    def __call__(self, a: jax.Array, b: jax.Array) -> jax.Array:
+        return lax.dot_general(a, b, self.numbers, self.precision, self.dtype)
+
+    def as_rows(self, side: int, x: jax.Array) -> jax.Array:
+        """An operand, or its scales, with the batch axes, the free ones, and one that is summed."""
+        summed, batch = (axes[side] for axes in self.numbers)
+        free = [axis for axis in range(x.ndim) if axis not in (*summed, *batch)]
+        kept = [x.shape[axis] for axis in (*batch, *free)]
+        terms = math.prod(x.shape[axis] for axis in summed)
+        return x.transpose(*batch, *free, *summed).reshape(*kept, terms)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -56,27 +73,29 @@ def int8_dot(
         quantize(x, spec, **given)
         for x, spec, given in zip(lax.stop_gradient(operands), specs, scales, strict=True)
     )
-    factors = [q.scale if q.scale.ndim else q.scale.reshape([1] * q.ndim) for q in (a, b)]
+    # Otherwise XLA stores the quotients in float32, and rounds them anew for the backward pass.
+    a, b = (dataclasses.replace(q, codes=lax.optimization_barrier(q.codes)) for q in (a, b))
+    shared = len(dot.numbers[1][0])
+    codes, factors = [], []
+    for side, q in enumerate((a, b)):
+        codes.append(dot.as_rows(side, q.codes.astype(jnp.int8)))
+        scale = q.scale if q.scale.ndim else q.scale.reshape([1] * q.ndim)
+        factors.append(dot.as_rows(side, scale)[..., 0])
+    value = _sums(*codes, shared).astype(jnp.float32) * _outer(*factors, shared)
+    surrogate = dot(*map(replace_value, rounded, map(dequantize, (a, b))))
+    return replace_value(surrogate, value.astype(dot.dtype))
 
-    def in_float32(a: jax.Array, b: jax.Array) -> jax.Array:
-        return dot(a.astype(jnp.float32), b.astype(jnp.float32), jnp.float32)
 
-    def in_int32(a: jax.Array, b: jax.Array) -> jax.Array:
-        return dot(a.astype(jnp.int8), b.astype(jnp.int8), jnp.int32).astype(jnp.float32)
-
-    sums = lax.platform_dependent(a.codes, b.codes, cpu=in_int32, default=in_float32)
-    value = (sums * _outer(dot, *factors)).astype(dot.dtype)
-    return replace_value(dot(*map(replace_value, rounded, map(dequantize, (a, b)))), value)
+def _sums(a: jax.Array, b: jax.Array, shared: int) -> jax.Array:
+    """Each row of `a` times each row of `b`, for each index of their first `shared` axes."""
+    if shared:
+        return jax.vmap(functools.partial(_sums, shared=shared - 1))(a, b)
+    rows, columns = (x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) for x in (a, b))
+    return int8.matmul(rows, columns.T).reshape(a.shape[:-1] + b.shape[:-1])
 
 
-def _outer(dot: Dot, a: jax.Array, b: jax.Array) -> jax.Array:
+def _outer(a: jax.Array, b: jax.Array, shared: int) -> jax.Array:
     """The product of two operands' scales, with the axes of the result."""
-    (summed, batch), laid_out = dot.numbers, []
-    for side, scale in enumerate((a, b)):
-        free = [axis for axis in range(scale.ndim) if axis not in (*summed[side], *batch[side])]
-        moved = scale.transpose(*batch[side], *free, *summed[side])
-        laid_out.append(moved.reshape(moved.shape[: scale.ndim - len(summed[side])]))
-    (a, b), shared = laid_out, len(batch[0])
     return lax.expand_dims(a, range(a.ndim, a.ndim + b.ndim - shared)) * lax.expand_dims(
         b, range(shared, a.ndim)
     )

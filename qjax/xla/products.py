@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from qjax.kernels.sharding import gathered
 from qjax.numerics import Spec, fake_quant, ranges, scale_and_zero_point
 from qjax.recipe import Format
 from qjax.tracing import nesting
@@ -45,7 +46,7 @@ def observe(rounding: Rounding, x: jax.Array) -> jax.Array:
     if not (size := rounding.features_per_range):
         return jnp.stack(ranges.min_max(x))
     low, high = ranges.min_max(x, tuple(a for a in range(x.ndim) if a != rounding.spec.axis))
-    ends = _replicated(jnp.stack([-low, high], -1))
+    ends = gathered(jnp.stack([-low, high], -1))
     ends = jnp.pad(ends, [(0, -len(ends) % size), (0, 0)], mode="edge").reshape(-1, size, 2).max(1)
     return jnp.stack([-ends[:, 0], ends[:, 1]], -1)
 
@@ -80,9 +81,16 @@ def product(
         params, result = equation.params, equation.outvars[0].aval
         dot = Dot(params["dimension_numbers"], params["precision"], result.dtype)  # type: ignore[attr-defined]
         return int8_dot(dot, specs, list(operands), rounded, list(scales)), rounded
-    return nesting.bind(equation, rounded)[0], rounded
+    return nesting.bind(equation, _gathered_once(equation, rounded))[0], rounded
 
 
-def _replicated(x: jax.Array) -> jax.Array:
-    sharding = jax.typeof(x).sharding
-    return jax.sharding.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else x
+def _gathered_once(equation: core.JaxprEqn, operands: list[Any]) -> list[Any]:
+    """Under explicit FSDP a matmul gathers its weight. Left to XLA, a rounded one travels twice."""
+    result: Any = equation.outvars[0].aval
+    if equation.primitive.name != "dot_general" or not any(result.sharding.spec):
+        return operands
+    summed, batch = equation.params["dimension_numbers"]
+    (a, b), sharding = operands, jax.typeof(operands[1]).sharding
+    rows = result.sharding.spec[len(batch[0]) : a.ndim - len(summed[0])]
+    spec = jax.P(*(None if name in rows else name for name in sharding.spec))
+    return [a, b if spec == sharding.spec else jax.sharding.reshard(b, sharding.update(spec=spec))]

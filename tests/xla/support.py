@@ -50,7 +50,9 @@ def operands_of_products(function, *args):
     return counts
 
 
-_PASSING = "convert|multiply|m..imum|clamp|reshape|transpose|select|broadcast|slice|pad|sharding"
+_PASSING = (
+    "convert|multiply|m..imum|clamp|reshape|transpose|select|broadcast|slice|pad|sharding|barrier"
+)
 
 
 def flat(tree):

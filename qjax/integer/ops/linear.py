@@ -10,6 +10,7 @@ from jax import lax
 from qjax.integer.ops.base import Site, along_channels
 from qjax.integer.ops.weighted import Weighted
 from qjax.kernels import gradients, int8
+from qjax.kernels.sharding import gathered
 from qjax.kernels.windows import Window
 from qjax.numerics import QArray
 from qjax.numerics.exact import divide
@@ -34,10 +35,10 @@ class Conv(Weighted):
     window: Window
 
     def linear(self, x: jax.Array, weights: jax.Array, stored: QArray | None) -> jax.Array:
-        return gradients.float_conv(x, weights, self.window, stored)
+        return gradients.float_conv(gathered(x, 1), weights, self.window, stored)
 
     def products(self, codes: jax.Array, weights: jax.Array, zero_point: jax.Array) -> jax.Array:
-        return int8.conv(self.window.pad(codes, zero_point), weights, self.window)
+        return int8.conv(self.window.pad(gathered(codes, 1), zero_point), weights, self.window)
 
 
 @dataclasses.dataclass(frozen=True)

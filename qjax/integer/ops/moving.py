@@ -11,6 +11,7 @@ from jax import lax
 from qjax.integer.grid import LOWEST
 from qjax.integer.ops.base import Constants, Op, Params, Site
 from qjax.kernels.gradients import at_largest_code
+from qjax.kernels.sharding import reshaped
 from qjax.kernels.windows import MAX_UNROLLED_TAPS, Window
 
 
@@ -27,7 +28,7 @@ class Reshape(Moving):
     shape: tuple[int, ...]  # In a converted graph, -1 marks a size that follows the batch.
 
     def real(self, params: Params, *xs: jax.Array) -> jax.Array:
-        return xs[0].reshape(self.shape)
+        return reshaped(xs[0], self.shape)
 
 
 @dataclasses.dataclass(frozen=True)

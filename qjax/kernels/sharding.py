@@ -1,0 +1,37 @@
+"""What an array's type says of its devices."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+def gathered(x: jax.Array, keep: int = 0) -> jax.Array:
+    """Under explicit sharding, `x` whole on each device, but for its first `keep` axes."""
+    sharding = jax.typeof(x).sharding
+    if not any(sharding.spec[keep:]):
+        return x
+    return jax.sharding.reshard(x, sharding.update(spec=jax.P(*sharding.spec[:keep])))
+
+
+def replicated(x: jax.Array) -> jax.Array:
+    """`x` whole on each device, also where XLA would otherwise choose its sharding."""
+    sharding = jax.typeof(x := gathered(x)).sharding
+    return jax.lax.with_sharding_constraint(x, sharding) if sharding.mesh.auto_axes else x
+
+
+def reshaped(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """`x.reshape`, which under explicit sharding keeps a sharded batch axis and no other."""
+    sharding = jax.typeof(x).sharding
+    if not any(sharding.spec):
+        return x.reshape(shape)
+    shape = jax.eval_shape(lambda: jnp.empty(x.shape).reshape(shape)).shape
+    pieces = len(x) // sharding.shard_shape(x.shape)[0]
+    spec = sharding.spec[:1] if shape and shape[0] % pieces == 0 else ()
+    return jnp.reshape(x, shape, out_sharding=sharding.update(spec=jax.P(*spec)))
+
+
+def is_local(aval: Any) -> bool:
+    """Whether its mesh leaves XLA nothing to partition: there is none, or a shard_map has it."""
+    mesh = aval.sharding.mesh
+    return all(size == 1 or name in mesh.manual_axes for name, size in mesh.shape.items())
