@@ -3,28 +3,33 @@
 python -m benchmarks.integer [training] [compile] [inference] [conversion]
 """
 
-import argparse
 import pathlib
 import statistics
 import tempfile
-import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import qwix
 from flax import nnx
 
 import qjax
+from benchmarks.steps import (
+    ON_CPU,
+    compiled_step,
+    peak_bytes,
+    print_row,
+    run_parts,
+    seconds,
+    verdict,
+)
 from benchmarks.timing import median_seconds
 from examples.demo import ResidualCnn
 from examples.resnet18 import ResNet18
 from qjax.runtimes.litert import open_litert
 
-ON_CPU = jax.default_backend() == "cpu"
 # Each is the most that qjax may take, as a multiple of float, on the CPU.
 GOALS = {"heavy CNN step": 1.0, "heavy CNN memory": 1.25, "24-layer MLP": 4.0, "ResNet-18, 32": 0.5}
 QWIX_RULES = [qwix.QuantizationRule(weight_qtype="int8", act_qtype="int8")]
@@ -61,39 +66,13 @@ def trainable(model: nnx.Module, x: jax.Array) -> dict[str, nnx.Module]:
     return {"float": model, "qjax": wrapped, "Qwix": peer}
 
 
-def compiled_step(model: nnx.Module, x: jax.Array) -> tuple[Any, Callable[[], object]]:
-    """An Adam step's executable, and a function that takes one step with it."""
-    graphdef, state = nnx.split((model, nnx.Optimizer(model, optax.adam(1e-4), wrt=nnx.Param)))
-    labels = jnp.arange(len(x)) % 10
-    arrays, tree = jax.tree.flatten(state)
-
-    def step(arrays: list[jax.Array], x: jax.Array) -> list[jax.Array]:
-        def loss(model: nnx.Module) -> jax.Array:
-            return optax.softmax_cross_entropy_with_integer_labels(model(x), labels).mean()
-
-        model, optimizer = nnx.merge(graphdef, tree.unflatten(arrays))
-        optimizer.update(model, nnx.grad(loss)(model))
-        return jax.tree.leaves(nnx.state((model, optimizer)))
-
-    executable = jax.jit(step).lower(arrays, x).compile()
-    return executable, lambda: executable(arrays, x)
-
-
-def peak_bytes(executable: Any) -> int:
-    use = executable.memory_analysis()
-    return use.temp_size_in_bytes + use.argument_size_in_bytes + use.output_size_in_bytes
-
-
 def report(title: str, results: Mapping[str, float], unit: str, per_unit: float) -> None:
-    columns = [
-        f"{name} {value / per_unit:.3g} {unit}"
-        + (f" ({value / results['float']:.2f}x)" if name != "float" and "float" in results else "")
-        for name, value in results.items()
-    ]
+    notes = []
     if ON_CPU and title in GOALS:
-        met = results["qjax"] <= GOALS[title] * results["float"]
-        columns.append(f"goal {GOALS[title]}x {'met' if met else 'MISSED'}")
-    print(f"  {title:20}{' | '.join(columns)}", flush=True)
+        notes.append(
+            verdict(f"{GOALS[title]}x", results["qjax"] <= GOALS[title] * results["float"])
+        )
+    print_row(title, results, unit, per_unit, *notes)
 
 
 def training() -> None:
@@ -166,12 +145,6 @@ def conversion() -> None:
     report("ResNet-18, cold", times, "s", 1)
 
 
-def seconds(run: Callable[[], Any]) -> tuple[float, Any]:
-    start = time.perf_counter()
-    result = run()
-    return time.perf_counter() - start, result
-
-
 def main() -> None:
     parts = {
         "training": training,
@@ -179,15 +152,7 @@ def main() -> None:
         "inference": inference,
         "conversion": conversion,
     }
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", metavar="part", help=f"any of: {', '.join(parts)}")
-    chosen = parser.parse_args().parts or parts
-    if unknown := set(chosen) - set(parts):
-        parser.error(f"unknown part {min(unknown)!r}")
-    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}")
-    for name in chosen:
-        print(name)
-        parts[name]()
+    run_parts(__doc__, parts)
 
 
 if __name__ == "__main__":
