@@ -81,20 +81,20 @@ def int8_dot(
         codes.append(dot.as_rows(side, q.codes.astype(jnp.int8)))
         scale = q.scale if q.scale.ndim else q.scale.reshape([1] * q.ndim)
         factors.append(dot.as_rows(side, scale)[..., 0])
-    value = _sums(*codes, shared).astype(jnp.float32) * _outer(*factors, shared)
+    value = _sums(shared, *codes).astype(jnp.float32) * _outer(shared, *factors)
     surrogate = dot(*map(replace_value, rounded, map(dequantize, (a, b))))
     return replace_value(surrogate, value.astype(dot.dtype))
 
 
-def _sums(a: jax.Array, b: jax.Array, shared: int) -> jax.Array:
+def _sums(shared: int, a: jax.Array, b: jax.Array) -> jax.Array:
     """Each row of `a` times each row of `b`, for each index of their first `shared` axes."""
     if shared:
-        return jax.vmap(functools.partial(_sums, shared=shared - 1))(a, b)
+        return jax.vmap(functools.partial(_sums, shared - 1))(a, b)
     rows, columns = (x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) for x in (a, b))
     return int8.matmul(rows, columns.T).reshape(a.shape[:-1] + b.shape[:-1])
 
 
-def _outer(a: jax.Array, b: jax.Array, shared: int) -> jax.Array:
+def _outer(shared: int, a: jax.Array, b: jax.Array) -> jax.Array:
     """The product of two operands' scales, with the axes of the result."""
     return lax.expand_dims(a, range(a.ndim, a.ndim + b.ndim - shared)) * lax.expand_dims(
         b, range(shared, a.ndim)
