@@ -157,6 +157,7 @@ def test_figures_add_up_over_loops_and_skip_branches_that_are_not_taken():
         report.layer("lop")
 
 
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 @pytest.mark.parametrize("mapped", [False, True], ids=["explicit", "shard_map"])
 def test_a_sharded_batch_gives_the_figures_of_one_device(mapped):
     params, mesh = (

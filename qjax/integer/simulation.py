@@ -152,8 +152,9 @@ def _unfolded(op: ops.Weighted, params: ops.Params, site: ops.Site, x: Signal) -
 def are_sound(params: ops.Params) -> jax.Array:
     """Whether all params are finite. Those of a table may be infinite, as a clip's bound is."""
     arrays = jax.tree.leaves(lax.stop_gradient(params))
-    total = sum(jnp.sum(jnp.abs(x), dtype=jnp.float32) for x in arrays)
-    return ~jnp.isnan(total) if "function" in params else jnp.isfinite(total)
+    if "function" in params:
+        return ~jnp.any(jnp.array([jnp.isnan(x).any() for x in arrays], bool))
+    return jnp.isfinite(sum(map(jnp.sum, arrays)))
 
 
 def _or_nan(sound: jax.Array, y: jax.Array) -> jax.Array:

@@ -6,7 +6,7 @@ from flax import nnx
 
 from qjax import reporting
 from qjax.integer.model import IntegerModel
-from qjax.nnx.verbs import _in_eval_mode, prepare_as_example
+from qjax.nnx.verbs import eval_twin, prepare_as_example
 from qjax.nnx.wrapped import quantizer_of
 from qjax.wrapping.arguments import Arguments
 from qjax.wrapping.functions import Transformed
@@ -45,7 +45,7 @@ def report(
             f"{type(model).__name__}. For Linen use qjax.linen.report."
         )
     ranges = quantizer_of(model).read().ranges
-    call = prepare_as_example(_in_eval_mode(model), method, _arguments(batch, options))
+    call = prepare_as_example(eval_twin(model), method, _arguments(batch, options))
     return reporting.of_call(*call, ranges)
 
 

@@ -57,7 +57,7 @@ def wrap(
     }
     method, first = next(iter(given.items()))
     setup = Setup(type(model), recipe, Example(method, first.signature, first.shapes()))
-    shapes = _range_shapes(_in_eval_mode(model), setup, given)
+    shapes = _range_shapes(eval_twin(model), setup, given)
 
     # With arrays of its own, the copy can be donated to a training step and leave `model` whole.
     graphdef, variables = nnx.split(model)
@@ -88,7 +88,7 @@ def calibrate(
       options: keyword arguments for every call. By default, the example's plain ones.
     """
     own = quantizer_of(model)
-    evaluating = _in_eval_mode(model)
+    evaluating = eval_twin(model)
     ranges = calibration.calibrate(
         lambda arguments: prepare_as_example(evaluating, method, arguments),
         batches,
@@ -132,7 +132,7 @@ def _range_shapes(
     return {name: shape for engine in found for name, shape in engine.range_shapes.items()}
 
 
-def _in_eval_mode(model: Model) -> Model:
+def eval_twin(model: Model) -> Model:
     """A twin with the same arrays."""
     twin = nnx.clone(model)
     enter_eval_mode(twin)

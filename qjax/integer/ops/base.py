@@ -6,7 +6,6 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from qjax import fixed_point
@@ -95,11 +94,12 @@ class Accumulating(Op):
         return self._clamp(self.unclamped(params, *xs))
 
     def derive(self, params: Params, site: Site) -> Constants:
-        if self.bounds == (None, None):
-            return {"clamp": np.array([LOWEST, HIGHEST], np.int8)}
-        low, high = self.bounds
-        bounds = [-np.inf if low is None else low, np.inf if high is None else high]
-        return {"clamp": site.output.quantize(np.array(bounds, np.float32))}
+        def code(bound: float | None, end: int) -> jax.Array:
+            if bound:
+                return site.output.quantize(bound)
+            return jnp.int8(end if bound is None else site.output.zero_point)
+
+        return {"clamp": jnp.stack(list(map(code, self.bounds, (LOWEST, HIGHEST))))}
 
     def integer(self, site: Site, *codes: jax.Array) -> jax.Array:
         return self._round(site, self._steps(site, codes))

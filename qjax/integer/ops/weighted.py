@@ -74,7 +74,8 @@ class Weighted(Accumulating):
         return {"weight_scale": scale, "multiplier": multiplier, "shift": shift}
 
     def rounded(self, params: Params, site: Site) -> Params:
-        unit = site.output.scale * divide(site.constants["numerator"], site.constants["divisor"])
+        numerator, divisor = (jnp.float32(site.constants[key]) for key in ("numerator", "divisor"))
+        unit = site.output.scale * numerator / divisor
         codes = site.constants["weights"].astype(jnp.float32)
         weights = codes * along_channels(unit / site.inputs[0].scale, codes)
         return {
