@@ -1,6 +1,6 @@
 """Times `qjax.fake_quant` beside Qwix and beside `x * 2`, which reads and writes as much.
 
-    python benchmarks/fake_quant.py [--size large uneven small] [--only int8 nf4] [--mode jit]
+    python -m benchmarks.fake_quant [--size large uneven small] [--only int8 nf4] [--mode jit]
 
 The goals, for the large size: 1.5 times `x * 2` on a CPU; 0.25 ms by row or block on an H100.
 """
@@ -12,9 +12,9 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import qwix
-from timing import median_seconds
 
 import qjax
+from benchmarks.timing import median_seconds
 
 Quantizer = Callable[[jax.Array], jax.Array]
 
