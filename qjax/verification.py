@@ -10,7 +10,7 @@ import numpy as np
 
 from qjax import files, runtimes
 from qjax.integer.graph import Port, tensor_shapes
-from qjax.integer.model import IntegerModel
+from qjax.integer.model import IntegerModel, recast
 from qjax.runtimes.base import Run, Runtime
 
 Arrays = Sequence[np.ndarray]
@@ -44,8 +44,8 @@ def compare(
 ) -> Iterator[Comparison]:
     """With `tflite`, the file that `model` came from, LiteRT runs that file itself."""
     codes = [np.asarray(x) for x in jax.tree.leaves(codes)]
-    run_in_jax(model, codes)  # For its checks of shapes and types.
-    signed, codes = model.with_int8_codes(), [to_int8(x) for x in codes]
+    expected = [recast(y, "int8") for y in run_in_jax(model, codes)]
+    signed, codes = model.with_int8_codes(), [recast(x, "int8") for x in codes]
     with tempfile.TemporaryDirectory() as folder:
         for runtime in using:
             original = tflite if runtime.suffix == ".tflite" else None
@@ -57,7 +57,7 @@ def compare(
             except (ValueError, RuntimeError) as error:
                 yield Comparison(runtime.name, error=str(error))
                 continue
-            pairs = zip(outputs, run_in_jax(signed, codes), strict=True)
+            pairs = zip(outputs, expected, strict=True)
             gaps = np.concatenate([np.abs(a.astype(np.int16) - b).ravel() for a, b in pairs])
             first = (
                 _first_layer(runtime, signed, codes, pathlib.Path(folder)) if gaps.any() else None
@@ -84,10 +84,6 @@ def run_in(
     return _in_batches(model, codes, runtime.open(path))
 
 
-def to_int8(codes: np.ndarray) -> np.ndarray:
-    return codes.view(np.int8) ^ np.int8(-128) if codes.dtype == np.uint8 else codes
-
-
 def _in_batches(model: IntegerModel, codes: Arrays, run: Run) -> list[np.ndarray]:
     if [x.shape for x in codes] == model.graph.input_shapes():
         return run(*codes)
@@ -111,10 +107,12 @@ def _as_int8(runtime: Runtime, path: pathlib.Path, model: IntegerModel) -> Run:
     def encode(port: Port, codes: np.ndarray, kind: str) -> np.ndarray:
         if kind == "FLOAT32":
             return np.asarray(grids[port.name].dequantize(codes))
-        return (codes ^ np.int8(-128)).view(np.uint8) if port.unsigned else codes
+        return recast(codes, "uint8") if port.unsigned else codes
 
     def decode(port: Port, y: np.ndarray) -> np.ndarray:
-        return np.asarray(grids[port.name].quantize(y)) if y.dtype == np.float32 else to_int8(y)
+        if y.dtype == np.float32:
+            return np.asarray(grids[port.name].quantize(y))
+        return recast(y, "int8")
 
     return lambda *codes: list(
         map(decode, model.graph.outputs, run(*map(encode, model.graph.inputs, codes, types)))

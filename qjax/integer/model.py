@@ -144,29 +144,29 @@ def _code_type(port: Port) -> str:
     return "uint8" if port.unsigned else "int8"
 
 
-def _recast(codes: jax.Array, dtype: str) -> jax.Array:
-    """From int8 to the uint8 that is 128 higher, or back."""
+def recast(codes: Any, dtype: str) -> Any:
+    """From int8 to the uint8 that is 128 higher, or back, in JAX or in NumPy."""
     return codes if codes.dtype == dtype else ((codes.view("int8") ^ np.int8(-128)).view(dtype))
 
 
 @jax.jit
 def _quantize(model: IntegerModel, inputs: Sequence[jax.Array]) -> list[jax.Array]:
     return [
-        _recast(model.numbers.grids[port.name].quantize(x, port.ties), _code_type(port))
+        recast(model.numbers.grids[port.name].quantize(x, port.ties), _code_type(port))
         for port, x in zip(model.graph.inputs, inputs, strict=True)
     ]
 
 
 @jax.jit
 def _run(model: IntegerModel, inputs: Sequence[jax.Array]) -> list[jax.Array]:
-    codes = graphs.run(model.graph, model.numbers, [_recast(x, "int8") for x in inputs])
-    return [_recast(codes[port.name], _code_type(port)) for port in model.graph.outputs]
+    codes = graphs.run(model.graph, model.numbers, [recast(x, "int8") for x in inputs])
+    return [recast(codes[port.name], _code_type(port)) for port in model.graph.outputs]
 
 
 @jax.jit
 def _call(model: IntegerModel, inputs: Sequence[jax.Array]) -> Any:
     outputs = zip(model.graph.outputs, _run(model, _quantize(model, inputs)), strict=True)
     return model.output_tree.unflatten(
-        cast(model.numbers.grids[port.name].dequantize(_recast(codes, "int8")), port.dtype)
+        cast(model.numbers.grids[port.name].dequantize(recast(codes, "int8")), port.dtype)
         for port, codes in outputs
     )

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from qjax.fixed_point import multiplier_and_shift
-from qjax.numerics.host import round_away
+from qjax.numerics.host import high_product, round_away, shift_away
 
 f32 = np.float32
 
@@ -102,7 +102,7 @@ def _rsqrt(x: np.ndarray, in_scale: f32, out_scale: f32) -> np.ndarray:
     multiplier, shift = map(int, multiplier_and_shift(factor))
     # The kernel's Newton iteration ends one below the rounded root at three inputs.
     roots = np.rint(2**20 / np.sqrt(np.maximum(x, 1))).astype(np.int64) - np.isin(x, (2, 8, 131))
-    steps = _shift_away((roots * multiplier + 2**30) >> 31, shift + 20 - 31)
+    steps = shift_away(high_product(roots, multiplier), shift + 20 - 31)
     return np.where(x > 0, steps, np.inf)
 
 
@@ -119,9 +119,9 @@ def _hard_swish(x: np.ndarray, in_scale: f32, out_scale: f32) -> np.ndarray:
     if gate_exponent > 0:
         gate = _saturate(2 * _multiply(_saturate(fine << min(gate_exponent - 1, 16)), to_gate))
     else:
-        gate = _shift_away(_multiply(fine, to_gate), -gate_exponent)
+        gate = shift_away(_multiply(fine, to_gate), -gate_exponent)
     product = ((gate + 32768) >> 1) * _multiply(fine, to_output)
-    return _shift_away(np.sign(product) * (np.abs(product) >> 15), -output_exponent)
+    return shift_away(np.sign(product) * (np.abs(product) >> 15), -output_exponent)
 
 
 def _int16_factor(factor: f32) -> tuple[int, int]:
@@ -135,7 +135,3 @@ def _multiply(x: np.ndarray, factor: int) -> np.ndarray:
 
 def _saturate(x: np.ndarray) -> np.ndarray:
     return np.clip(x, -32768, 32767)
-
-
-def _shift_away(x: np.ndarray, bits: int) -> np.ndarray:
-    return np.sign(x) * ((np.abs(x) + (1 << bits >> 1)) >> bits)

@@ -26,3 +26,13 @@ def round_away(x: np.ndarray) -> np.ndarray:
     """C's `round`: to nearest, ties away from zero, in the dtype of `x`."""
     fraction, whole = np.modf(x)
     return whole + np.trunc(2 * fraction)
+
+
+def shift_away(x: np.ndarray, bits: int) -> np.ndarray:
+    """Integers divided by `2**bits`, to nearest, ties away from zero."""
+    return np.sign(x) * ((np.abs(x) + (1 << bits >> 1)) >> bits)
+
+
+def high_product(a: np.ndarray | int, b: np.ndarray | int) -> np.ndarray:
+    """The product of two numbers with 31 fractional bits, ties up. Arrays must be int64."""
+    return np.asarray((a * b + 2**30) >> 31)

@@ -14,6 +14,7 @@ from qjax.integer.grid import LOWEST
 from qjax.integer.lifting import layout
 from qjax.integer.ops.elementwise import ADD_HEADROOM
 from qjax.kernels.windows import Window
+from qjax.numerics.host import high_product, shift_away
 
 
 def binary(context: Context, operator: Operator) -> None:
@@ -79,12 +80,6 @@ def softmax(context: Context, operator: Operator) -> None:
 def _exponentials(step: float) -> np.ndarray:
     """`2^31 * exp(-step * d)` for d in 0..255, with every rounding of the fixed-point kernel."""
 
-    def high(a: Any, b: Any) -> np.ndarray:
-        return (a * b + 2**30) >> 31
-
-    def halve(value: np.ndarray, bits: int) -> np.ndarray:
-        return np.sign(value) * ((np.abs(value) + (1 << bits >> 1)) >> bits)
-
     def fixed(real: float) -> int:
         return round(real * 2**31)
 
@@ -93,16 +88,20 @@ def _exponentials(step: float) -> np.ndarray:
     fraction, exponent = math.frexp(min(step * 2**26, 2**31 - 1))
     distance = np.arange(256, dtype=np.int64)
     in_reach = distance <= (31 << 26) >> exponent
-    argument = high(-distance * in_reach << exponent, math.floor(fraction * 2**31 + 0.5))
+    argument = high_product(-distance * in_reach << exponent, math.floor(fraction * 2**31 + 0.5))
     # A Taylor series around -1/8 serves the last quarter; each bit above that is one factor.
     quarter = argument % 2**24 - 2**24
     t = 32 * quarter + 2**28
-    square = high(t, t)
-    series = t + halve(
-        high(halve(high(square, square), 2) + high(square, t), fixed(1 / 3)) + square, 1
+    square = high_product(t, t)
+    series = t + shift_away(
+        high_product(
+            shift_away(high_product(square, square), 2) + high_product(square, t), fixed(1 / 3)
+        )
+        + square,
+        1,
     )
-    result = fixed(math.exp(-1 / 8)) + high(fixed(math.exp(-1 / 8)), series)
+    result = fixed(math.exp(-1 / 8)) + high_product(fixed(math.exp(-1 / 8)), series)
     for power in range(-2, 5):
-        scaled = high(result, fixed(math.exp(-(2.0**power))))
+        scaled = high_product(result, fixed(math.exp(-(2.0**power))))
         result = np.where((quarter - argument) >> (26 + power) & 1, scaled, result)
     return (np.where(argument == 0, 2**31 - 1, result) * in_reach).astype(np.int32)
