@@ -6,8 +6,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from qjax.kernels.gradients import replace_value
 from qjax.numerics import QArray, Spec, dequantize, quantize
+from qjax.numerics.exact import straight_through
 
 ACTIVATIONS = Spec("int8", symmetric=False)
 LOWEST, HIGHEST = -128, 127
@@ -40,11 +40,11 @@ class Signal(NamedTuple):
     codes: jax.Array | None = None
 
 
-def straight_through(y: jax.Array, codes: jax.Array, grid: Grid) -> Signal:
+def on_grid(y: jax.Array, codes: jax.Array, grid: Grid) -> Signal:
     """The value of `codes`, with the gradient of `y` wherever `y` did not saturate."""
     low, high = (
         (edge - grid.zero_point.astype(y.dtype)) * grid.scale
         for edge in (LOWEST - 0.5, HIGHEST + 0.5)
     )
     inside = jnp.where((y >= low) & (y <= high), y, 0)
-    return Signal(replace_value(inside, grid.dequantize(codes)), codes)
+    return Signal(straight_through(grid.dequantize(codes), inside), codes)

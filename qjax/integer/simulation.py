@@ -11,13 +11,13 @@ from jax import lax
 
 from qjax.integer import ops
 from qjax.integer.graph import Node, Quantization
-from qjax.integer.grid import Grid, Signal, straight_through
+from qjax.integer.grid import Grid, Signal, on_grid
 from qjax.integer.lifting import Lifted
 from qjax.integer.scales import choose_grids
 from qjax.integer.schedule import Step
-from qjax.kernels.gradients import replace_value
 from qjax.kernels.sharding import gathered
 from qjax.numerics import ranges
+from qjax.numerics.exact import straight_through
 from qjax.tracing.constants import RepeatableEvaluator
 from qjax.tracing.pointwise import cast
 from qjax.tracing.program import Evaluator, Program, Value
@@ -139,8 +139,8 @@ def _simulate(
 ) -> tuple[Signal, jax.Array | None]:
     y, codes = op.simulate(params, site, *zip(*inputs, strict=True))
     if op.has_range:
-        return straight_through(y, codes, site.output), _observe(y)
-    return Signal(replace_value(y, site.output.dequantize(codes)), codes), None
+        return on_grid(y, codes, site.output), _observe(y)
+    return Signal(straight_through(site.output.dequantize(codes), y), codes), None
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -167,7 +167,7 @@ def _or_nan(sound: jax.Array, y: jax.Array) -> jax.Array:
 
 @jax.jit
 def _quantize(y: jax.Array, grid: Grid) -> Signal:
-    return straight_through(y, grid.quantize(y), grid)
+    return on_grid(y, grid.quantize(y), grid)
 
 
 def _observe(y: jax.Array) -> jax.Array:

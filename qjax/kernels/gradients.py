@@ -12,21 +12,9 @@ from qjax.kernels.int8 import convolve, depthwise
 from qjax.kernels.sharding import is_local
 from qjax.kernels.windows import MAX_UNROLLED_TAPS, Window
 from qjax.numerics import QArray, dequantize
+from qjax.numerics.exact import straight_through
 
 _PATCH_ELEMENTS = 2**19  # As many as stay in the cache.
-
-
-@jax.custom_jvp
-def replace_value(tangent_from: jax.Array, value: jax.Array) -> jax.Array:
-    """`value`, with the derivatives of `tangent_from`, whose own value XLA need not compute."""
-    return value
-
-
-@replace_value.defjvp
-def _replace_value_jvp(
-    primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
-) -> tuple[jax.Array, jax.Array]:
-    return replace_value(*primals), tangents[0]
 
 
 def float_conv(
@@ -92,7 +80,7 @@ def _cpu_conv_jvp(window: Window, primals: tuple, tangents: tuple) -> tuple[jax.
         seen = gather(window.pad(real, 0))
         if stored is not None:
             codes = gather(window.pad(codes, stored.zero_point))
-            seen = replace_value(seen, dequantize(dataclasses.replace(stored, codes=codes)))
+            seen = straight_through(dequantize(dataclasses.replace(stored, codes=codes)), seen)
         if by_taps:
             return depthwise(seen, dweights, window, x.dtype)
         return jnp.matmul(seen, dweights.reshape(-1, weights.shape[3]))

@@ -12,9 +12,9 @@ from jax import lax
 from jax.extend import core
 
 from qjax.kernels import int8
-from qjax.kernels.gradients import replace_value
 from qjax.kernels.sharding import is_local
 from qjax.numerics import Spec, dequantize, quantize
+from qjax.numerics.exact import straight_through
 
 _MAX_INT32_TERMS = 2**31 // 128**2 - 1
 _LEAST_GPU_TERMS = 1024
@@ -82,8 +82,8 @@ def int8_dot(
         scale = q.scale if q.scale.ndim else q.scale.reshape([1] * q.ndim)
         factors.append(dot.as_rows(side, scale)[..., 0])
     value = _sums(shared, *codes).astype(jnp.float32) * _outer(shared, *factors)
-    surrogate = dot(*map(replace_value, rounded, map(dequantize, (a, b))))
-    return replace_value(surrogate, value.astype(dot.dtype))
+    surrogate = dot(*map(straight_through, map(dequantize, (a, b)), rounded))
+    return straight_through(value.astype(dot.dtype), surrogate)
 
 
 def _sums(shared: int, a: jax.Array, b: jax.Array) -> jax.Array:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from qjax.kernels.gradients import replace_value
+from qjax.numerics.exact import straight_through
 from qjax.tracing import nesting
 from qjax.xla.observations import Observations, combined
 from qjax.xla.sites import Site
@@ -83,7 +83,7 @@ def _custom(
     """The quantized values, with the user's own gradient rule."""
     values, observed = r.run(bodies[0], given, *lax.stop_gradient(xs))
     results = [
-        replace_value(own, value) if jnp.issubdtype(own.dtype, jnp.inexact) else value
+        straight_through(value, own) if jnp.issubdtype(own.dtype, jnp.inexact) else value
         for own, value in zip(nesting.bind(equation, xs), values, strict=True)
     ]
     return results, observed

@@ -11,8 +11,7 @@ from jax import lax
 from qjax import fixed_point
 from qjax.integer import portable
 from qjax.integer.grid import HIGHEST, LOWEST, Grid
-from qjax.kernels.gradients import replace_value
-from qjax.numerics.exact import round_away
+from qjax.numerics.exact import round_away, straight_through
 
 Params = dict[str, Any]  # Float values, made from the model's state.
 Constants = dict[str, Any]  # Arrays that ship.
@@ -109,7 +108,7 @@ class Accumulating(Op):
     ) -> tuple[jax.Array, jax.Array]:
         steps = self._steps(site, codes)
         y = self._differentiable(params, site, reals, codes)
-        return self._clamp(replace_value(y, steps * site.output.scale)), self._round(site, steps)
+        return self._clamp(straight_through(steps * site.output.scale, y)), self._round(site, steps)
 
     def _differentiable(
         self, params: Params, site: Site, reals: Sequence[jax.Array], codes: Sequence[jax.Array]

@@ -17,9 +17,8 @@ from qjax import fixed_point
 from qjax.integer import portable
 from qjax.integer.grid import Signal
 from qjax.integer.ops.base import Accumulating, Constants, Params, Site, along_channels
-from qjax.kernels.gradients import replace_value
 from qjax.numerics import QArray
-from qjax.numerics.exact import TINY, divide
+from qjax.numerics.exact import TINY, divide, straight_through
 from qjax.tracing.constants import fence
 
 # The share of int32 that is kept for the bias. The sum of products gets the rest.
@@ -79,9 +78,9 @@ class Weighted(Accumulating):
         codes = site.constants["weights"].astype(jnp.float32)
         weights = codes * along_channels(unit / site.inputs[0].scale, codes)
         return {
-            "weights": replace_value(_folded(params), weights),
-            "bias": replace_value(
-                params["bias"], site.constants["bias"].astype(jnp.float32) * unit
+            "weights": straight_through(weights, _folded(params)),
+            "bias": straight_through(
+                site.constants["bias"].astype(jnp.float32) * unit, params["bias"]
             ),
         }
 
@@ -96,13 +95,13 @@ class Weighted(Accumulating):
         codes = self._codes(frozen["weights"], rate, self._is_coarse(frozen, rate, divisor))
         weights = codes.astype(jnp.float32) * along_channels(1 / rate, codes)
         stored = None if x.codes is None else site.inputs[0].attach(x.codes)
-        y = self.linear(x.real, replace_value(params["weights"], weights), stored)
+        y = self.linear(x.real, straight_through(weights, params["weights"]), stored)
         if x.codes is None:
             return y
         acc = self.products(x.codes, codes, site.inputs[0].zero_point)
         acc -= along_channels(self._zero_point_sum(codes, site), acc)
-        return replace_value(
-            y, acc.astype(jnp.float32) * along_channels(site.inputs[0].scale / rate, acc)
+        return straight_through(
+            acc.astype(jnp.float32) * along_channels(site.inputs[0].scale / rate, acc), y
         )
 
     def _differentiable(
