@@ -43,12 +43,7 @@ class PackedQArray:
     def unpack(self) -> QArray:
         """The `QArray` that was packed."""
         codes = unpack_codes(self.data, self.spec, 1 if self.length is None else self.length)
-        if self.scale.dtype == jnp.uint8:
-            scale = from_bits(self.scale.astype(jnp.int32) << MANTISSA_BITS)
-        else:
-            scale = self.scale.astype(jnp.float32)
-        if self.tensor_scale is not None:
-            scale *= self.tensor_scale
+        scale = unpack_scale(self.scale, self.tensor_scale)
         codes = codes[..., 0] if self.length is None else codes
         zero_point = self.zero_point.astype(jnp.int32)
         return QArray(codes, scale, zero_point, self.spec, self.dtype, self.tensor_scale)
@@ -57,14 +52,27 @@ class PackedQArray:
 @jax.jit
 def pack(q: QArray) -> PackedQArray:
     """`q` in packed storage, with no loss. Its format must have at most 8 bits."""
-    scale = q.scale
-    if q.spec.format in MX_FORMATS:
-        scale = (to_bits(scale) >> MANTISSA_BITS).astype(jnp.uint8)
-    elif q.tensor_scale is not None:
-        scale = FORMATS["e4m3"].encode(FORMATS["e4m3"].round(scale / q.tensor_scale, jnp.rint))
+    scale = pack_scale(q.scale, q.tensor_scale, q.spec)
     zero_point = q.zero_point.astype(jnp.uint8 if q.spec.element.min == 0 else jnp.int8)
     data, length = pack_codes(q.codes, q.spec), q.shape[-1] if q.ndim else None
     return PackedQArray(data, scale, zero_point, q.tensor_scale, q.spec, q.dtype, length)
+
+
+def pack_scale(scale: jax.Array, tensor_scale: jax.Array | None, spec: Spec) -> jax.Array:
+    """E8M0 bytes for the MX formats, E4M3 for nvfp4, otherwise `scale` itself."""
+    if spec.format in MX_FORMATS:
+        return (to_bits(scale) >> MANTISSA_BITS).astype(jnp.uint8)
+    if tensor_scale is not None:
+        return FORMATS["e4m3"].encode(FORMATS["e4m3"].round(scale / tensor_scale, jnp.rint))
+    return scale
+
+
+def unpack_scale(scale: jax.Array, tensor_scale: jax.Array | None) -> jax.Array:
+    """The inverse of `pack_scale`."""
+    if scale.dtype == jnp.uint8:
+        return from_bits(scale.astype(jnp.int32) << MANTISSA_BITS)
+    scale = scale.astype(jnp.float32)
+    return scale if tensor_scale is None else scale * tensor_scale
 
 
 @jax.jit

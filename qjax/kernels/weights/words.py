@@ -1,0 +1,73 @@
+"""Codes side by side in an integer word, lowest bits first, and their values straight from it."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from qjax.numerics.exact import MANTISSA_BITS, from_bits, to_bits
+from qjax.numerics.formats import Codebook, Format
+
+WORD_BITS = 32
+_HALF = 126 << MANTISSA_BITS  # The bits of 0.5.
+
+
+def field_bits(element: Format) -> int:
+    """The room that a code takes in a word: a power of two, so that groups end with a word."""
+    return 1 << (element.bits - 1).bit_length()
+
+
+def fits_words(element: Format) -> bool:
+    return element.bits <= (8 if element.is_integer else 4)
+
+
+def to_words(codes: jax.Array, element: Format) -> jax.Array:
+    """[..., K, N] codes as [..., ceil(K / codes in a word), N] int32."""
+    if jnp.issubdtype(codes.dtype, jnp.floating):
+        codes = lax.bitcast_convert_type(codes, jnp.uint4)
+    bits = field_bits(element)
+    count, (*stack, length, width) = WORD_BITS // bits, codes.shape
+    codes = jnp.pad(codes, [(0, 0)] * len(stack) + [(0, -length % count), (0, 0)])
+    codes = codes.reshape(*stack, -1, count, width)
+    fields = [
+        (codes[..., i, :].astype(jnp.int32) & (2**bits - 1)) << i * bits for i in range(count)
+    ]
+    return functools.reduce(lax.bitwise_or, fields)
+
+
+def integers(words: jax.Array, shift: ArrayLike, element: Format) -> jax.Array:
+    """The codes that start `shift` bits into `words`, in int32. A minifloat's are its bits."""
+    words, bits = words.astype(jnp.int32), field_bits(element)
+    if element.is_integer and element.min < 0:
+        return words << (WORD_BITS - bits - shift) >> (WORD_BITS - bits)
+    return (words >> shift) & (2**bits - 1)
+
+
+def values(words: jax.Array, shift: ArrayLike, element: Format) -> jax.Array:
+    """The float32 grid values of those codes."""
+    codes = integers(words, shift, element)
+    if element.is_integer:
+        return codes.astype(jnp.float32)
+    if isinstance(element, Codebook):
+        # A tree of selects, since a gather does not vectorize.
+        levels: list[ArrayLike] = [np.float32(level) for level in element.levels]
+        for bit in range(element.bits):
+            is_set = codes << (WORD_BITS - 1 - bit) < 0
+            pairs = zip(levels[::2], levels[1::2], strict=True)
+            levels = [jnp.where(is_set, odd, even) for even, odd in pairs]
+        return jnp.asarray(levels[0])
+    # E2M1's bits under the exponent of 0.5 are right from 1 up, and give 0.5 and 0.75 below.
+    normal = from_bits(((codes & 7) << (MANTISSA_BITS - 1)) + _HALF)
+    magnitude = lax.min(to_bits(normal), to_bits(2 * normal - 1))
+    return from_bits(magnitude | (codes >> 3 << (WORD_BITS - 1)))
+
+
+def scaled_values(words: jax.Array, shift: int, element: Format) -> tuple[jax.Array, float]:
+    """`values` times a power of two, and that power. It spares unsigned codes their shift."""
+    bits = field_bits(element)
+    if element.is_integer and element.min == 0 and shift + bits < WORD_BITS:
+        return (words.astype(jnp.int32) & (2**bits - 1 << shift)).astype(jnp.float32), 2.0**shift
+    return values(words, shift, element), 1.0
