@@ -28,9 +28,8 @@ def convert(
 
     @jax.jit
     def derive(state: Sequence[jax.Array], ranges: simulation.Ranges) -> tuple[Quantization, dict]:
-        params = simulation.evaluate_params(lifted, state)
-        finite = {name: simulation.are_sound(own) for name, own in params.items()}
-        return simulation.derive(lifted, params, ranges), finite
+        params, numbers = simulation.derive(lifted, state, ranges)
+        return numbers, simulation.soundness(params, lifted.learned.stretches(state))
 
     numbers, finite = jax.device_get(derive(state, ranges))
     constants = {}
@@ -122,7 +121,7 @@ def _simplify(graph: Graph, numbers: Quantization) -> Graph:
         if before and isinstance(op, ops.Transpose) and isinstance(before.op, ops.Transpose):
             order = tuple(before.op.permutation[axis] for axis in op.permutation)
             op, inputs = ops.Transpose(order), before.inputs
-        node = Node(node.name, op, inputs)
+        node = Node(node.name, op, inputs, node.bits)
         if _changes_nothing(node, numbers.site(node), shapes):
             same_as[node.name] = inputs[0]
         else:

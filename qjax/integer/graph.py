@@ -21,6 +21,7 @@ class Node:
     name: str
     op: Op
     inputs: tuple[str, ...]
+    bits: int = 8  # The width of its output, as in that tensor's grid.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +51,11 @@ class Graph:
         """The tensors whose range is observed."""
         observed = [node.name for node in self.nodes if node.op.has_range]
         return [port.name for port in self.inputs] + observed
+
+    @property
+    def bits(self) -> dict[str, int]:
+        """The width of each tensor."""
+        return {port.name: 8 for port in self.inputs} | {n.name: n.bits for n in self.nodes}
 
     def input_shapes(self, batch_size: int | None = None) -> list[Shape]:
         if batch_size is None:

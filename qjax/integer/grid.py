@@ -1,27 +1,52 @@
-"""The int8 grid of an activation, and values that sit on one during training."""
+"""The grid of an activation, and values that sit on one during training."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from qjax.integer import learning
 from qjax.numerics import QArray, Spec, dequantize, quantize
 from qjax.numerics.exact import straight_through
 
+# What holds the codes of every width up to 8 bits.
 ACTIVATIONS = Spec("int8", symmetric=False)
 LOWEST, HIGHEST = -128, 127
 
 
-class Grid(NamedTuple):
-    """Code `q` stands for `(q - zero_point) * scale`."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    """Code `q` stands for `(q - zero_point) * scale`. It unpacks as `scale, zero_point`.
+
+    Codes are the signed integers of `bits` bits, stored as int8.
+    """
 
     scale: jax.Array
     zero_point: jax.Array
+    bits: int = dataclasses.field(default=8, metadata={"static": True})
+
+    def __iter__(self) -> Iterator[jax.Array]:
+        return iter((self.scale, self.zero_point))
+
+    @property
+    def spec(self) -> Spec:
+        return activation_spec(self.bits)
+
+    @property
+    def lowest(self) -> int:
+        return int(self.spec.qmin)
+
+    @property
+    def highest(self) -> int:
+        return int(self.spec.qmax)
 
     def quantize(self, x: jax.typing.ArrayLike, ties: str = "even") -> jax.Array:
-        spec = dataclasses.replace(ACTIVATIONS, rounding=ties)
-        return quantize(x, spec, scale=self.scale, zero_point=self.zero_point).codes
+        spec = dataclasses.replace(self.spec, rounding=ties)
+        codes = quantize(x, spec, scale=self.scale, zero_point=self.zero_point).codes
+        return codes.astype(ACTIVATIONS.element.dtype)
 
     def dequantize(self, codes: jax.typing.ArrayLike) -> jax.Array:
         return dequantize(self.attach(codes))
@@ -33,6 +58,10 @@ class Grid(NamedTuple):
         return codes.astype(jnp.int32) - self.zero_point
 
 
+def activation_spec(bits: int) -> Spec:
+    return Spec(f"int{bits}", symmetric=False)
+
+
 class Signal(NamedTuple):
     """An activation in training. Dropout moves one off its grid, and then it has no codes."""
 
@@ -40,11 +69,18 @@ class Signal(NamedTuple):
     codes: jax.Array | None = None
 
 
-def on_grid(y: jax.Array, codes: jax.Array, grid: Grid) -> Signal:
-    """The value of `codes`, with the gradient of `y` wherever `y` did not saturate."""
+def on_grid(y: jax.Array, codes: jax.Array, grid: Grid, stretch: jax.Array | None = None) -> Signal:
+    """The value of `codes`, with the gradient of `y` wherever `y` did not saturate.
+
+    `stretch` is the learned correction to the grid's range, which then has a gradient too.
+    """
     low, high = (
         (edge - grid.zero_point.astype(y.dtype)) * grid.scale
-        for edge in (LOWEST - 0.5, HIGHEST + 0.5)
+        for edge in (grid.lowest - 0.5, grid.highest + 0.5)
     )
-    inside = jnp.where((y >= low) & (y <= high), y, 0)
-    return Signal(straight_through(grid.dequantize(codes), inside), codes)
+    rounded = grid.dequantize(codes)
+    if stretch is None:
+        surrogate = jnp.where((y >= low) & (y <= high), y, 0)
+    else:
+        surrogate = learning.activation_surrogate(y, rounded, low, high, grid.scale, stretch)
+    return Signal(straight_through(rounded, surrogate), codes)

@@ -97,7 +97,10 @@ class IntegerModel:
     @property
     def constants(self) -> dict[str, np.ndarray]:
         """Every number of the model, under keys such as "conv1:weights" and "conv1:scale"."""
-        parts = [(name, grid._asdict()) for name, grid in self.numbers.grids.items()]
+        parts = [
+            (name, {"scale": grid.scale, "zero_point": grid.zero_point})
+            for name, grid in self.numbers.grids.items()
+        ]
         return {
             f"{name}:{key}": np.asarray(array)
             for name, arrays in (*parts, *self.numbers.constants.items())
@@ -112,8 +115,8 @@ class IntegerModel:
         return f"IntegerModel({inputs} -> {outputs}, {len(self.graph.nodes)} ops)"
 
     def _grid(self, port: Port) -> Grid:
-        scale, zero_point = self.numbers.grids[port.name]
-        return Grid(scale, zero_point + 128 if port.unsigned else zero_point)
+        grid = self.numbers.grids[port.name]
+        return Grid(grid.scale, grid.zero_point + 128) if port.unsigned else grid
 
     def _describe(self, port: Port) -> str:
         return f"{_code_type(port)}{list(port.shape)}"

@@ -2,13 +2,14 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 
 from qjax.integer.graph import Graph, Node
-from qjax.integer.grid import ACTIVATIONS, HIGHEST, LOWEST, Grid
+from qjax.integer.grid import Grid, activation_spec
 from qjax.integer.ops import Binary, Concat, Mul
 from qjax.numerics import scale_and_zero_point
 from qjax.numerics.exact import divide
@@ -19,7 +20,7 @@ _UNUSED_SCALE = 2.0**-16
 _MIN_SCALE = 2.0**-100
 
 
-class _Groups:
+class Groups:
     """The sets of tensors that share a grid."""
 
     def __init__(self) -> None:
@@ -36,6 +37,13 @@ class _Groups:
             self._parents[self.of(other)] = self.of(name)
 
 
+def grid_groups(graph: Graph) -> Groups:
+    groups = Groups()
+    for node in graph.nodes:
+        groups.join(node.name, node.inputs if node.op.keeps_grid else ())
+    return groups
+
+
 def find_conflicts(graph: Graph) -> dict[str, tuple[Node, list[int]]]:
     """The nodes that need some inputs on a grid of their own, with the positions of those.
 
@@ -43,7 +51,7 @@ def find_conflicts(graph: Graph) -> dict[str, tuple[Node, list[int]]]:
     """
     uses = collections.Counter(name for node in graph.nodes for name in set(node.inputs))
     uses.update(port.name for port in graph.outputs)
-    groups, conflicts = _Groups(), {}
+    groups, conflicts = Groups(), {}
 
     # A concat widens the range of its inputs, which must not coarsen them for other readers.
     private = {port.name: uses[port.name] == 1 for port in graph.inputs}
@@ -72,16 +80,14 @@ def find_conflicts(graph: Graph) -> dict[str, tuple[Node, list[int]]]:
 
 def choose_grids(graph: Graph, ranges: Mapping[str, jax.Array]) -> dict[str, Grid]:
     """Grids for a graph without conflicts, from a (low, high) for each of its `range_names`."""
-    groups = _Groups()
-    for node in graph.nodes:
-        groups.join(node.name, node.inputs if node.op.keeps_grid else ())
+    groups, bits = grid_groups(graph), graph.bits
     members = collections.defaultdict(list)
     for name in graph.range_names:
         members[groups.of(name)].append(ranges[name])
     # Each group is worked out alone, not in one vector: XLA then compiles equal layers once.
     lows, scales = {}, {}
     for group, its_ranges in members.items():
-        lows[group], scales[group] = _cover(its_ranges)
+        lows[group], scales[group] = _cover(its_ranges, bits[group])
 
     binary = [
         (node.op, [groups.of(name) for name in (*node.inputs, node.name)])
@@ -93,21 +99,22 @@ def choose_grids(graph: Graph, ranges: Mapping[str, jax.Array]) -> dict[str, Gri
     for op, (a, b, out) in reversed(binary):
         scales[a], scales[b] = op.portable_input_scales(scales[a], scales[b], scales[out])
 
-    grids = {group: _grid(lows[group], scale) for group, scale in scales.items()}
+    grids = {group: _grid(lows[group], scale, bits[group]) for group, scale in scales.items()}
     return {name: grids[groups.of(name)] for name in graph.tensor_names}
 
 
-@jax.jit
-def _cover(ranges: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+@functools.partial(jax.jit, static_argnums=1)
+def _cover(ranges: Sequence[jax.Array], bits: int) -> tuple[jax.Array, jax.Array]:
     """The low end and the least scale of a grid that holds these ranges and zero."""
     # The barrier keeps XLA from folding constant ranges by other rules than traced ones.
     lows, highs = zip(*jax.lax.optimization_barrier(ranges), strict=True)
     low, high = jnp.min(jnp.stack(lows), initial=0), jnp.max(jnp.stack(highs), initial=0)
-    scale, _ = scale_and_zero_point(low, high, ACTIVATIONS)
+    scale, _ = scale_and_zero_point(low, high, activation_spec(bits))
     return low, jnp.where(low < high, jnp.maximum(scale, _MIN_SCALE), _UNUSED_SCALE)
 
 
-@jax.jit
-def _grid(low: jax.Array, scale: jax.Array) -> Grid:
-    zero_point = jnp.clip(LOWEST + jnp.rint(divide(-low, scale)), LOWEST, HIGHEST)
-    return Grid(scale, zero_point.astype(jnp.int32))
+@functools.partial(jax.jit, static_argnums=2)
+def _grid(low: jax.Array, scale: jax.Array, bits: int) -> Grid:
+    spec = activation_spec(bits)
+    zero_point = jnp.clip(spec.qmin + jnp.rint(divide(-low, scale)), spec.qmin, spec.qmax)
+    return Grid(scale, zero_point.astype(jnp.int32), bits)

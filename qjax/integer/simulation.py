@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from qjax.integer import ops
+from qjax.integer import learning, ops
 from qjax.integer.graph import Node, Quantization
 from qjax.integer.grid import Grid, Signal, on_grid
+from qjax.integer.learned import Ranges, weights_key
 from qjax.integer.lifting import Lifted
 from qjax.integer.scales import choose_grids
 from qjax.integer.schedule import Step
@@ -21,8 +22,6 @@ from qjax.numerics.exact import straight_through
 from qjax.tracing.constants import RepeatableEvaluator
 from qjax.tracing.pointwise import cast
 from qjax.tracing.program import Evaluator, Program, Value
-
-Ranges = Mapping[str, jax.Array]  # (low, high) by tensor.
 
 
 def evaluate_params(lifted: Lifted, state: Sequence[jax.Array]) -> dict[str, ops.Params]:
@@ -34,15 +33,26 @@ def evaluate_params(lifted: Lifted, state: Sequence[jax.Array]) -> dict[str, ops
     return jax.tree.map(gathered, {name: make(resolve) for name, make in lifted.params.items()})
 
 
-def derive(lifted: Lifted, params: Mapping[str, ops.Params], known: Ranges) -> Quantization:
-    """All grids and integer constants. Training and conversion both get theirs here."""
-    params, known = lax.stop_gradient((params, known))
+def derive(
+    lifted: Lifted, state: Sequence[jax.Array], known: Ranges
+) -> tuple[dict[str, ops.Params], Quantization]:
+    """The params, and all grids and integer constants. Training and conversion get theirs here."""
+    params, known = lifted.learned.apply(state, evaluate_params(lifted, state), known)
+    frozen, known = lax.stop_gradient((params, known))
     bare = Quantization(choose_grids(lifted.graph, known), {})
     constants = {
-        node.name: _derive(node.op, params.get(node.name, {}), bare.site(node))
+        node.name: _derive(node.op, frozen.get(node.name, {}), bare.site(node))
         for node in lifted.graph.nodes
     }
-    return Quantization(bare.grids, constants)
+    return params, Quantization(bare.grids, constants)
+
+
+def soundness(params: Mapping[str, ops.Params], stretches: Ranges) -> dict[str, jax.Array]:
+    """By node, whether its params and its learned step size can be used."""
+    return {
+        name: _are_sound({**params.get(name, {}), "output": stretches.get(name)})
+        for name in (*params, *stretches)
+    }
 
 
 class Simulation:
@@ -51,6 +61,7 @@ class Simulation:
     Attributes:
       result: what the program returns: the model's output, and the state that it changed.
       observed: the range that each of the graph's `range_names` had before it was rounded.
+        For a learned range it is where calibration puts it, or in training where it should move.
     """
 
     def __init__(
@@ -63,8 +74,14 @@ class Simulation:
         known: Ranges | None,
     ) -> None:
         self.observed: dict[str, jax.Array] = {}
-        self._params = evaluate_params(lifted, state)
-        self._numbers = None if known is None else derive(lifted, self._params, known)
+        self._known, self._learned, self._bits = known, lifted.learned, lifted.graph.bits
+        self._numbers: Quantization | None
+        self._params, self._numbers = (
+            (evaluate_params(lifted, state), None)
+            if known is None
+            else derive(lifted, state, known)
+        )
+        self._stretches = {} if known is None else lifted.learned.stretches(state)
         self._float = Evaluator(zip(program.state, state, strict=True))
         self._signals: dict[Value, Signal] = {}
         for port, value, x in zip(lifted.graph.inputs, program.inputs, inputs, strict=True):
@@ -72,12 +89,18 @@ class Simulation:
             # One mask value or NaN would otherwise spread to the ranges of all later tensors.
             clean = jnp.where(ranges.usable(x), x, 0) if known is None else x
             self._assign(value, self._round(port.name, clean))
-            self.observed[port.name] = _observe(x)
+            self._observe(port.name, x)
+        for node in lifted.graph.nodes:
+            if isinstance(node.op, ops.Weighted) and node.name in lifted.learned.weights:
+                key, weights = weights_key(node.name), self._params[node.name]["weights"]
+                self.observed[key] = (
+                    known[key] if known else learning.weight_range(weights, node.op.top_code)
+                )
         for step in steps:
             self._assign(step.output, self._run_step(step))
         output, changes = jax.tree.map(self._float, program.result)
         # Codes cannot hold NaN, and a run that has diverged must not look healthy.
-        sound = jnp.all(jnp.array([are_sound(own) for own in self._params.values()], bool))
+        sound = jnp.all(jnp.array([*soundness(self._params, self._stretches).values()], bool))
         self.result: Any = jax.tree.map(functools.partial(_or_nan, sound), output), changes
 
     def _assign(self, value: Value, signal: Signal) -> None:
@@ -111,9 +134,10 @@ class Simulation:
     def _run_node(self, node: Node, inputs: Sequence[Signal]) -> Signal:
         params, reals = self._params.get(node.name, {}), [signal.real for signal in inputs]
         if self._numbers and all(signal.codes is not None for signal in inputs):
-            signal, seen = _simulate(node.op, params, self._numbers.site(node), inputs)
+            site, stretch = self._numbers.site(node), self._stretches.get(node.name)
+            signal, y = _simulate(node.op, params, site, inputs, stretch)
             if node.op.has_range:
-                self.observed[node.name] = seen
+                self._observe(node.name, y)
             return signal
         if self._numbers:
             params = node.op.rounded(params, self._numbers.site(node))
@@ -121,8 +145,20 @@ class Simulation:
         return self._round(node.name, y) if node.op.has_range else Signal(y)
 
     def _round(self, name: str, y: jax.Array) -> Signal:
-        self.observed[name] = _observe(y)
-        return _quantize(y, self._numbers.grids[name]) if self._numbers else Signal(y)
+        self._observe(name, y)
+        if not self._numbers:
+            return Signal(y)
+        return _quantize(y, self._numbers.grids[name], self._stretches.get(name))
+
+    def _observe(self, name: str, y: jax.Array) -> None:
+        y = lax.stop_gradient(y)
+        if name not in self._learned.activations:
+            self.observed[name] = _extremes(y)
+        elif self._known is None:
+            self.observed[name] = learning.activation_range(y, self._bits[name])
+        else:
+            stored, stretch = self._known[name], self._stretches[name]
+            self.observed[name] = learning.range_to_follow(y, stored, stretch)
 
 
 # These are jitted so that equal layers are traced, differentiated and lowered once.
@@ -135,12 +171,17 @@ def _derive(op: ops.Op, params: ops.Params, site: ops.Site) -> ops.Constants:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _simulate(
-    op: ops.Op, params: ops.Params, site: ops.Site, inputs: Sequence[Signal]
-) -> tuple[Signal, jax.Array | None]:
+    op: ops.Op,
+    params: ops.Params,
+    site: ops.Site,
+    inputs: Sequence[Signal],
+    stretch: jax.Array | None,
+) -> tuple[Signal, jax.Array]:
+    """The output, and its value before rounding."""
     y, codes = op.simulate(params, site, *zip(*inputs, strict=True))
     if op.has_range:
-        return on_grid(y, codes, site.output), _observe(y)
-    return Signal(straight_through(site.output.dequantize(codes), y), codes), None
+        return on_grid(y, codes, site.output, stretch), lax.stop_gradient(y)
+    return Signal(straight_through(site.output.dequantize(codes), y), codes), lax.stop_gradient(y)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -149,7 +190,7 @@ def _unfolded(op: ops.Weighted, params: ops.Params, site: ops.Site, x: Signal) -
 
 
 @jax.jit
-def are_sound(params: ops.Params) -> jax.Array:
+def _are_sound(params: ops.Params) -> jax.Array:
     """Whether all params are finite. Those of a table may be infinite, as a clip's bound is."""
     arrays = jax.tree.leaves(lax.stop_gradient(params))
     if "function" in params:
@@ -166,9 +207,10 @@ def _or_nan(sound: jax.Array, y: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def _quantize(y: jax.Array, grid: Grid) -> Signal:
-    return on_grid(y, grid.quantize(y), grid)
+def _quantize(y: jax.Array, grid: Grid, stretch: jax.Array | None) -> Signal:
+    return on_grid(y, grid.quantize(y), grid, stretch)
 
 
-def _observe(y: jax.Array) -> jax.Array:
+@jax.jit
+def _extremes(y: jax.Array) -> jax.Array:
     return jnp.stack(ranges.min_max(y))

@@ -28,7 +28,12 @@ class Capture:
     def leaves(self) -> list[Leaf]:
         variables, _ = self.tree.unflatten([0] * self.tree.num_leaves)
         return [
-            Leaf(Path(path), path[0] == "params", path[0] not in ("cache", "intermediates"))
+            Leaf(
+                Path(path),
+                path[0] == "params",
+                path[0] not in ("cache", "intermediates"),
+                path[-1] if path[:2] == ("params", COLLECTION) else None,
+            )
             for path, variable in zip(self.paths, variables, strict=True)
             for _ in jax.tree.leaves(variable)
         ]

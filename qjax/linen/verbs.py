@@ -36,6 +36,7 @@ def wrap(
     """A quantized twin of a model or of one layer. It takes the float model's variables.
 
     Static ranges live in the collection "qjax", and follow the data while that is mutable.
+    Learned step sizes are among the "params", under "qjax".
 
     Args:
       example: for an integer recipe, the inputs of `method`, which is the one that ships.
@@ -62,7 +63,7 @@ def calibrate(
     **options: Any,
 ) -> dict[str, Any]:
     """`variables`, with ranges as `qjax.calibrate` finds them. A float checkpoint will do."""
-    ranges = calibration.calibrate(
+    ranges, steps = calibration.calibrate(
         lambda arguments: prepare_as_example(model, variables, method, arguments),
         batches,
         setup_of(model).example,
@@ -71,6 +72,8 @@ def calibrate(
     )
     old = quantizer_state(variables)
     own = {COLLECTION: old._replace(ranges=old.ranges | ranges)._asdict()} if ranges else {}
+    if steps:
+        own["params"] = {**variables["params"], COLLECTION: steps}
     return {**variables, **own}
 
 

@@ -173,6 +173,8 @@ def _add_ranges(model: Any, name: str, arguments: Arguments) -> None:
         engines.check_recipe_fits(call, [engine])
     if engine.range_shapes or call.recipe.start_step:
         _store(model, old._replace(ranges=old.ranges | calls.ranges_for(engine, old.ranges, False)))
+    if steps := calls.initial_steps(engine.learned):
+        model.scope.put_variable("params", COLLECTION, steps)
 
 
 def _store(model: Any, state: QuantizerState) -> None:

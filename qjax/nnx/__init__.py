@@ -1,5 +1,6 @@
 """Flax NNX adapters. They own state, and no arithmetic."""
 
 from qjax.nnx.layers import FakeQuant, LutActivation
+from qjax.nnx.quantizer import LearnedStep
 
-__all__ = ["FakeQuant", "LutActivation"]
+__all__ = ["FakeQuant", "LearnedStep", "LutActivation"]

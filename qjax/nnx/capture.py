@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from flax import nnx
 
+from qjax.nnx.quantizer import LearnedStep
 from qjax.wrapping.arguments import Signature
 from qjax.wrapping.subject import Changes, Leaf, Path
 
@@ -24,7 +25,12 @@ class Capture:
     def leaves(self) -> list[Leaf]:
         records = nnx.Cache | nnx.Intermediate | nnx.RngState
         return [
-            Leaf(Path(path), isinstance(variable, nnx.Param), not isinstance(variable, records))
+            Leaf(
+                Path(path),
+                isinstance(variable, nnx.Param),
+                not isinstance(variable, records),
+                path[-1] if isinstance(variable, LearnedStep) else None,
+            )
             for path, variable in zip(
                 self.paths, self.tree.unflatten([0] * self.tree.num_leaves), strict=True
             )

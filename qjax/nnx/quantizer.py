@@ -1,4 +1,4 @@
-"""The state that wrapping adds to a model. Being no `nnx.Param`, optimizers leave it alone."""
+"""The state that wrapping adds to a model. Optimizers see only its learned step sizes."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -16,6 +16,10 @@ class ActivationRange(nnx.Variable):
     """float32, with a last axis for (low, high)."""
 
 
+class LearnedStep(nnx.Param):
+    """The logarithm of a correction to a calibrated step size. It starts at zero."""
+
+
 class QuantizerStep(nnx.Variable):
     """How many calls there have been in train mode."""
 
@@ -30,11 +34,18 @@ class Setup:
 
 
 class Quantizer(nnx.Module):
-    def __init__(self, setup: Setup, shapes: Mapping[str, tuple[int, ...]], frozen: bool) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        shapes: Mapping[str, tuple[int, ...]],
+        steps: Mapping[str, jax.Array],
+        frozen: bool,
+    ) -> None:
         self.setup = nnx.static(setup)
         self.ranges = nnx.data(
             {name: ActivationRange(empty_range(s)) for name, s in shapes.items()}
         )
+        self.learned = nnx.data({name: LearnedStep(x) for name, x in steps.items()} or None)
         # Without ranges or a start to wait for, a call changes nothing, as in the float model.
         counts = bool(shapes or setup.recipe.start_step)
         self.step = nnx.data(QuantizerStep(jnp.zeros((), jnp.int32)) if counts else None)

@@ -57,14 +57,17 @@ def wrap(
     }
     method, first = next(iter(given.items()))
     setup = Setup(type(model), recipe, Example(method, first.signature, first.shapes()))
-    shapes = _range_shapes(eval_twin(model), setup, given)
+    found = _engines(eval_twin(model), setup, given)
+    shapes = {name: shape for engine in found for name, shape in engine.range_shapes.items()}
 
     # With arrays of its own, the copy can be donated to a training step and leave `model` whole.
     graphdef, variables = nnx.split(model)
     copy = jax.tree.map(lambda x: x.copy() if isinstance(x, jax.Array) else x, variables)
     wrapped: Any = nnx.merge(graphdef, copy)
     become_wrapped(wrapped)
-    wrapped.qjax = Quantizer(setup, shapes, _is_in_eval_mode(model))
+    wrapped.qjax = Quantizer(
+        setup, shapes, calls.initial_steps(found[0].learned), _is_in_eval_mode(model)
+    )
     return wrapped
 
 
@@ -78,6 +81,8 @@ def calibrate(
 ) -> None:
     """Sets a wrapped model's static ranges to the extremes that `batches` produce in eval mode.
 
+    Learned step sizes start anew, from the ranges with the least squared error.
+
     Nothing else changes: not the mode, the batch statistics, a cache or the random streams. NaN,
     infinities and mask values such as -1e30 do not count.
 
@@ -89,7 +94,7 @@ def calibrate(
     """
     own = quantizer_of(model)
     evaluating = eval_twin(model)
-    ranges = calibration.calibrate(
+    ranges, steps = calibration.calibrate(
         lambda arguments: prepare_as_example(evaluating, method, arguments),
         batches,
         own.setup.example,
@@ -97,6 +102,8 @@ def calibrate(
         progress,
     )
     own.write(ranges)
+    for name, variable in (own.learned or {}).items():
+        variable.set_value(steps[name])
     own.calibrated = all(calls.are_set(own.read().ranges).values())
 
 
@@ -116,9 +123,7 @@ def prepare_as_example(
     return prepare(model, method or example.method, split(arguments, is_node))
 
 
-def _range_shapes(
-    model: nnx.Module, setup: Setup, given: Mapping[str, Split]
-) -> dict[str, tuple[int, ...]]:
+def _engines(model: nnx.Module, setup: Setup, given: Mapping[str, Split]) -> list[engines.Engine]:
     found = []
     for method, arguments in given.items():
         if not callable(getattr(model, method, None)):
@@ -129,7 +134,7 @@ def _range_shapes(
         call = Call(subject, setup.recipe, method, arguments.signature, setup.example)
         found.append(engines.engine_for(call, state + arguments.keys, arguments.inputs))
     engines.check_recipe_fits(call, found)
-    return {name: shape for engine in found for name, shape in engine.range_shapes.items()}
+    return found
 
 
 def eval_twin(model: Model) -> Model:

@@ -10,9 +10,9 @@ import yaml
 from qjax.errors import RecipeError
 from qjax.numerics.checks import check_choice
 from qjax.recipe.reading import locate, read_yaml
-from qjax.recipe.rules import Format, Number, Rule, Section, Whole, one_of
+from qjax.recipe.rules import Format, Number, Rule, Section, Whole, Width, one_of
 
-__all__ = ["Format", "Recipe", "Rule"]
+__all__ = ["Format", "Recipe", "Rule", "Width"]
 
 _Target = Literal["integer", "xla"]
 
@@ -29,9 +29,11 @@ class Recipe(Section, frozen=True):
 
     @pydantic.model_validator(mode="after")
     def _check_target(self) -> Self:
-        for index, rule in enumerate(self.rules if self.target == "integer" else ()):
-            if problem := rule.beyond_integer_models():
+        for index, rule in enumerate(self.rules):
+            if self.target == "integer" and (problem := rule.beyond_integer_models()):
                 raise ValueError(f"rules[{index}]: {problem}. For XLA, set target: xla.")
+            if self.target == "xla" and (problem := rule.beyond_xla()):
+                raise ValueError(f"rules[{index}]: {problem}.")
         return self
 
     @classmethod
@@ -52,14 +54,25 @@ class Recipe(Section, frozen=True):
     def rule_for(self, layer: str, kind: str) -> Rule | None:
         return next((rule for rule in self.rules if rule.matches(layer, kind)), None)
 
-    def top_code(self, layer: str, kind: str) -> int:
-        """The largest weight code of a layer in an integer model."""
+    def input_width(self, layer: str, kind: str, first: bool = False) -> Width:
+        """How an op of an integer model reads its inputs.
+
+        Few bits in the `first` layers cost much and save little, so a rule for all leaves them 8.
+        """
+        rule = self.rule_for(layer, kind)
+        if rule is None or rule.activations is None:
+            return Width()
+        spared = first and rule.match == "*" and rule.activations.width.bits < 8
+        return Width() if spared else rule.activations.width
+
+    def weight_width(self, layer: str, kind: str) -> Width:
+        """The format of a layer's weights in an integer model."""
         if (rule := self.rule_for(layer, kind)) is None:
             raise RecipeError(
                 f"No rule matches the layer {layer!r}, and an integer model cannot leave it in "
                 'float. End the recipe with a rule that has match: "*".'
             )
-        return int(rule.weights.spec().qmax) if rule.weights else 127
+        return rule.weights.width if rule.weights else Width()
 
     def check_all_rules_apply(self, layers: Mapping[str, str]) -> None:
         """Raises if a rule has no effect on a model with these layers, given with their kinds."""

@@ -1,7 +1,7 @@
 """The fields of a recipe's rules."""
 
 import fnmatch
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
 import pydantic
 
@@ -36,7 +36,18 @@ def _listed(value: object) -> object:
 
 Number = Annotated[float, pydantic.BeforeValidator(_no_boolean)]
 Whole = Annotated[int, pydantic.BeforeValidator(_no_boolean)]
-Kind = Annotated[str, one_of(("dense", "matmul", "conv", "experts", "embedding"))]
+PRODUCTS = ("dense", "matmul", "conv", "experts", "embedding")
+# What else reads activations in an integer model.
+OTHER_READERS = ("add", "mul", "pool", "table", "output")
+Kind = Annotated[str, one_of((*PRODUCTS, *OTHER_READERS))]
+_INTEGER_FORMATS = [f"int{bits}" for bits in range(2, 9)]
+
+
+class Width(NamedTuple):
+    """A format of an integer model."""
+
+    bits: int = 8
+    learned: bool = False
 
 
 class Section(pydantic.BaseModel, frozen=True, defer_build=True):
@@ -51,11 +62,12 @@ class Section(pydantic.BaseModel, frozen=True, defer_build=True):
 
 
 class Format(Section, frozen=True):
-    """How weights are quantized. The fields past `block_size` are those of `qjax.Spec`."""
+    """How weights are quantized. The fields past `learned` are those of `qjax.Spec`."""
 
     format: Annotated[str, one_of([*FORMATS, *BLOCK_FORMATS])] = "int8"
     granularity: Annotated[str, one_of(Literal["tensor", "channel", "block"])] | None = None
     block_size: Whole | None = pydantic.Field(None, ge=1)
+    learned: bool = False  # Whether step sizes are trained parameters.
     symmetric: bool | None = None
     narrow: bool | None = None
     power_of_two: bool = False
@@ -70,10 +82,14 @@ class Format(Section, frozen=True):
             return "block"
         return self.granularity or ("tensor" if getattr(self, "static", False) else "channel")
 
+    @property
+    def width(self) -> Width:
+        return Width(self.spec().element.bits, self.learned)
+
     def spec(
         self, axis: int | tuple[int, ...] | None = None, block_size: int | None = None
     ) -> Spec:
-        fields = self.model_dump(exclude={"granularity", "block_size", "static"})
+        fields = self.model_dump(exclude={"granularity", "block_size", "learned", "static"})
         return Spec(axis=axis, block_size=block_size, **fields)
 
     @pydantic.model_validator(mode="after")
@@ -110,19 +126,27 @@ class Rule(Section, frozen=True):
 
     def matches(self, layer: str, kind: str) -> bool:
         path = layer.partition("#")[0]
-        return (self.ops is None or kind in self.ops) and any(
+        # Below 8 bits only products gain anything, so the other ops must be asked for.
+        takes_kind = kind not in OTHER_READERS if self.ops is None else kind in self.ops
+        return takes_kind and any(
             fnmatch.fnmatchcase(path, self.match + tail) for tail in ("", "/*")
         )
 
     def beyond_integer_models(self) -> str | None:
         """What an integer-only model cannot do of this rule."""
-        for key in {"weights", "activations"} & self.model_fields_set:
+        for key in sorted({"weights", "activations"} & self.model_fields_set):
             if (format := getattr(self, key)) is None:
                 return f"an integer model cannot leave {key} in float"
-            if others := format.model_fields_set - {"format"}:
+            if others := format.model_fields_set - {"format", "learned"}:
                 return f"an integer model has no choice of {key}.{min(others)}"
-        if self.weights and self.weights.format not in [f"int{bits}" for bits in range(2, 9)]:
-            return f"an integer model's weights are int2 to int8, not {self.weights.format}"
-        if self.activations and self.activations.format != "int8":
-            return f"an integer model's activations are int8, not {self.activations.format}"
+            if format.format not in _INTEGER_FORMATS:
+                return f"an integer model's {key} are int2 to int8, not {format.format}"
+        return None
+
+    def beyond_xla(self) -> str | None:
+        """What only an integer model can do of this rule."""
+        if any(format and format.learned for format in (self.weights, self.activations)):
+            return "only an integer model learns its step sizes"
+        if others := set(self.ops or ()) - set(PRODUCTS):
+            return f"only an integer model quantizes the op {min(others)!r}"
         return None

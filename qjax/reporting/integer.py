@@ -16,7 +16,7 @@ from qjax.integer.grid import ACTIVATIONS, Grid
 from qjax.integer.lifting import Lifted
 from qjax.integer.model import IntegerModel
 from qjax.integer.ops.base import along_channels
-from qjax.integer.simulation import derive, evaluate_params
+from qjax.integer.simulation import derive
 from qjax.numerics import Spec
 from qjax.reporting.measuring import Gates
 from qjax.reporting.records import Findings, Layer, Tensor
@@ -25,7 +25,6 @@ from qjax.reporting.statistics import LayerSums, TensorSums, energies, only_if, 
 from qjax.tracing.program import Value
 from qjax.wrapping.engines import Ranges
 
-_OUTPUT = Tensor("output", ACTIVATIONS.format, static=True)
 _GRID_BYTES = scale_bits(ACTIVATIONS, 1) // 8
 # With weights and scales, these are the constants from which a runtime works out all others.
 _STORED = ("bias", "entries", "codes", "exponentials")
@@ -51,7 +50,7 @@ class GatedIntegers:
         self.stacks: dict[str, tuple[int, ...]] = dict.fromkeys(
             [port.name for port in graph.inputs] + rounding, ()
         )
-        numbers = jax.eval_shape(lambda: derive(lifted, evaluate_params(lifted, state), ranges))
+        numbers = jax.eval_shape(lambda: derive(lifted, state, ranges)[1])
         layers = _layers(graph, numbers.constants, lambda n: parameters.claim(self._leaves(n)))
         after = sum(layer.bytes_after for layer in layers)
         self.findings = Findings(layers, (), parameters.total, after)
@@ -59,8 +58,8 @@ class GatedIntegers:
     def run(
         self, state: Sequence[Any], inputs: Sequence[Any], ranges: Ranges, gates: Gates, probe: Any
     ) -> tuple[Any, dict[str, LayerSums]]:
-        graph, params = self._lifted.graph, evaluate_params(self._lifted, state)
-        numbers, values, sums = derive(self._lifted, params, ranges), {}, {}
+        params, numbers = derive(self._lifted, state, ranges)
+        graph, values, sums = self._lifted.graph, {}, {}
         for port, x in zip(graph.inputs, inputs, strict=True):
             values[port.name], sums[port.name] = _run_input(
                 x.astype(jnp.float32), numbers.grids[port.name], gates[port.name], probe
@@ -92,6 +91,10 @@ def _rounds(op: ops.Op) -> bool:
     return op.has_range or isinstance(op, ops.Weighted)
 
 
+def _output(bits: int) -> Tensor:
+    return Tensor("output", f"int{bits}", static=True)
+
+
 def _weight_spec(op: ops.Weighted) -> Spec:
     return Spec(f"int{op.top_code.bit_length() + 1}", axis=-1)
 
@@ -100,7 +103,7 @@ def _layers(
     graph: Graph, constants: Mapping[str, ops.Constants], before: Callable[[str], int | None]
 ) -> tuple[Layer, ...]:
     def layer(node: Node) -> Layer:
-        own, tensors = constants.get(node.name, {}), [_OUTPUT]
+        own, tensors = constants.get(node.name, {}), [_output(node.bits)]
         after = sum(array_bytes(own[key]) for key in _STORED if key in own)
         after += _GRID_BYTES * node.op.has_range
         if isinstance(node.op, ops.Weighted):
@@ -112,12 +115,14 @@ def _layers(
             tensors.insert(0, Tensor("weights", spec.format, by))
         return Layer(node.name, ops.NAMES[type(node.op)], tuple(tensors), before(node.name), after)
 
-    ports = (Layer(p.name, "input", (_OUTPUT,), before(p.name), _GRID_BYTES) for p in graph.inputs)
+    ports = (
+        Layer(p.name, "input", (_output(8),), before(p.name), _GRID_BYTES) for p in graph.inputs
+    )
     return (*ports, *map(layer, graph.nodes))
 
 
 def _on_grid(y: jax.Array, rounded: jax.Array, grid: Grid) -> dict[str, TensorSums]:
-    return {_OUTPUT.role: tensor_sums(y, rounded, ACTIVATIONS, *grid)}
+    return {"output": tensor_sums(y, rounded, grid.spec, *grid)}
 
 
 @jax.jit

@@ -37,7 +37,7 @@ class Parameters:
         arrays = {
             index: state[index]
             for index, leaf in enumerate(call.subject.leaves())
-            if leaf.is_weight and leaf.path.parts[:2] != _OWN_STATE
+            if leaf.is_weight and leaf.path.parts[:2] != _OWN_STATE and not leaf.step_of
         }
         self.sizes = {leaf: jnp.size(x) for leaf, x in arrays.items()}
         self.bytes = {leaf: array_bytes(_typed(x)) for leaf, x in arrays.items()}

@@ -11,8 +11,9 @@ from rich.console import Console
 from rich.progress import track
 
 from qjax.kernels.sharding import replicated
+from qjax.numerics.ranges import moving_average
 from qjax.wrapping.arguments import Arguments
-from qjax.wrapping.calls import are_set, ranges_for
+from qjax.wrapping.calls import are_set, initial_steps, ranges_for
 from qjax.wrapping.engines import Ranges, engine_for
 from qjax.wrapping.subject import Call, Example
 
@@ -26,38 +27,55 @@ def calibrate(
     example: Example | None,
     options: Mapping[str, Any],
     progress: bool,
-) -> Ranges:
-    """The extremes over all batches of the ranges that these calls use."""
+) -> tuple[Ranges, dict[str, jax.Array]]:
+    """The ranges that these calls use, and the zeros at which learned step sizes start.
+
+    A range is the extremes over all batches, or if it is learned, the mean of each batch's best.
+    """
     ranks = [len(x.shape) + 1 for x in example.inputs] if example else []
     if isinstance(batches, Mapping) or (hasattr(batches, "ndim") and [batches.ndim] != ranks):
         raise TypeError("calibrate takes an iterable of batches. For one batch x, pass [x].")
     console, call = Console(stderr=True), None
     hidden = not (progress and (console.is_terminal or console.is_jupyter))
     ranges: Ranges = {}
+    means: Ranges = {}
     total = operator.length_hint(batches) or None
-    for batch in track(
-        batches, "Calibrating", total, console=console, transient=True, disable=hidden
+    for count, batch in enumerate(
+        track(batches, "Calibrating", total, console=console, transient=True, disable=hidden)
     ):
         call, state, inputs = prepare(Arguments.of(batch, **options))
+        extremes, best, steps = _observe(call, state, inputs)
+        means = _mean(means, best, count / (count + 1)) if means else best
         # Waiting keeps a lazy source of batches from running ahead and filling the memory.
-        ranges = jax.block_until_ready(_union(ranges, _observe(call, state, inputs)))
+        ranges = jax.block_until_ready(_union(ranges, extremes))
     if call is None:
         raise ValueError("calibrate got no batches. Was the iterator used up already?")
+    ranges |= means
     # A recipe for XLA may have branches that no batch took. Those use the data's own range.
     unset = [name for name, is_set in are_set(ranges).items() if not is_set]
     if unset and (call.recipe.target == "integer" or len(unset) == len(ranges) > 1):
         raise ValueError(
             f"Calibration saw no finite value in {unset[0]!r}. Check data and weights."
         )
-    return ranges
+    return ranges, steps
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _observe(call: Call, state: list[Any], inputs: list[Any]) -> Ranges:
+def _observe(call: Call, state: list[Any], inputs: list[Any]) -> tuple[Ranges, Ranges, Ranges]:
     engine = engine_for(call, state, inputs)
     # Each process reads the ranges, so each needs them whole.
     seen = jax.tree.map(replicated, engine.run(state, inputs, None)[1])
-    return ranges_for(engine, seen, required=False)
+    ranges = ranges_for(engine, seen, required=False)
+    best = {name: ranges.pop(name) for name in engine.learned.range_shapes}
+    return ranges, best, initial_steps(engine.learned)
+
+
+@jax.jit
+def _mean(means: Ranges, more: Ranges, kept: float) -> Ranges:
+    def mean(a: jax.Array, b: jax.Array) -> jax.Array:
+        return jnp.stack(moving_average((a[..., 0], a[..., 1]), (b[..., 0], b[..., 1]), kept), -1)
+
+    return jax.tree.map(mean, means, more)
 
 
 def _union(ranges: Ranges, more: Ranges) -> Ranges:

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from qjax.errors import NotCalibratedError
+from qjax.integer.learned import Learned
 from qjax.kernels.sharding import replicated
 from qjax.numerics import ranges as numeric
 from qjax.wrapping.engines import Engine, Ranges, check_recipe_fits, engine_for
@@ -107,6 +108,11 @@ def ranges_for(engine: Engine, stored: Mapping[str, jax.Array], required: bool) 
             raise NotCalibratedError(f"range for {name!r}")
     shapes = engine.range_shapes.items()
     return {name: stored[name] if name in stored else empty_range(shape) for name, shape in shapes}
+
+
+def initial_steps(learned: Learned) -> dict[str, jax.Array]:
+    """The parameters of learned step sizes. They correct the ranges, so they start at zero."""
+    return {name: jnp.zeros(shape, jnp.float32) for name, shape in learned.shapes.items()}
 
 
 def _unless_set(ranges: Ranges, otherwise: Any) -> Ranges:

@@ -10,9 +10,11 @@ import jax
 from jax import lax
 
 from qjax.errors import NotCalibratedError, RecipeError, UnsupportedOpError
-from qjax.integer import conversion, ops
+from qjax.integer import conversion
 from qjax.integer.graph import Shape
+from qjax.integer.learned import Learned
 from qjax.integer.lifting import Lifted, lift
+from qjax.integer.lifting.widths import kind_of
 from qjax.integer.model import IntegerModel
 from qjax.integer.schedule import check_outputs, schedule
 from qjax.integer.simulation import Simulation
@@ -28,6 +30,7 @@ Ranges = dict[str, jax.Array]
 class ForXla:
     needs_all_ranges = False
     has_live_layers = False
+    learned = Learned()
 
     def __init__(self, call: Call, state: Sequence[Any], inputs: Sequence[Any]) -> None:
         leaves = call.subject.leaves()
@@ -76,11 +79,10 @@ class ForIntegers:
         trained = frozenset(i for i, leaf in enumerate(call.subject.leaves()) if leaf.is_trained)
         self.steps = schedule(self.lifted, self.program, trained)
         self.has_live_layers = any(step.is_live for step in self.steps)
-        self.range_shapes: dict[str, Shape] = dict.fromkeys(self.lifted.graph.range_names, (2,))
-        with_weights = (
-            n for n in self.lifted.graph.nodes if isinstance(n.op, ops.Conv | ops.Dense)
-        )
-        self.layers = {node.name: ops.NAMES[type(node.op)] for node in with_weights}
+        graph, self.learned = self.lifted.graph, self.lifted.learned
+        self.range_shapes = dict.fromkeys(graph.range_names, (2,)) | self.learned.range_shapes
+        self.layers = {n.name: kind_of(n.op) for n in graph.nodes if not n.op.keeps_grid}
+        self.layers.setdefault("output", "output")
 
     def run(
         self,
@@ -148,7 +150,8 @@ def lift_call(call: Call, state: Sequence[Any], inputs: Sequence[Any]) -> Lifted
                 f"The model carries {str(leaf.path)!r} from one call to the next in eval mode, and "
                 "an integer model has no state. Pass it in as an input, and return its new value."
             )
-    return lift(program, outputs, [str(leaf.path) for leaf in leaves], call.recipe.top_code)
+    steps = {leaf.step_of: index for index, leaf in enumerate(leaves) if leaf.step_of}
+    return lift(program, outputs, [str(leaf.path) for leaf in leaves], call.recipe, steps)
 
 
 def convert(call: Call, state: Sequence[Any], ranges: Mapping[str, jax.Array]) -> IntegerModel:
@@ -165,8 +168,8 @@ def convert(call: Call, state: Sequence[Any], ranges: Mapping[str, jax.Array]) -
         return lift_call(call, state, list(inputs))
 
     lifted = lift_at([x.shape for x in example.inputs])
-    for name in lifted.graph.range_names:
-        if name not in ranges or not ranges[name][0] <= ranges[name][1]:
+    for name in (*lifted.graph.range_names, *lifted.learned.range_shapes):
+        if name not in ranges or not (ranges[name][..., 0] <= ranges[name][..., 1]).all():
             raise NotCalibratedError(f"range for {name!r}")
     graph, numbers = conversion.convert(lifted, lift_at, [*map(_within_reach, state)], ranges)
     output_tree = jax.tree.structure(lifted.program.result[0])

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,13 @@ def transform(
     An integer recipe needs an example of the other arguments, with the options of eval mode.
     """
     return Transformed(function, Recipe.load(recipe), Example.of("__call__", example, options))
+
+
+class WithSteps(NamedTuple):
+    """A function's parameters, and those of its learned step sizes. An optimizer trains both."""
+
+    params: Any
+    qjax: dict[str, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,18 +66,32 @@ class Transformed:
                 params, self.example.signature.completing(arguments) if self.example else arguments
             )
 
-        return _state(calibration.calibrate(prepare, batches, self.example, options, progress))
+        return _state(calibration.calibrate(prepare, batches, self.example, options, progress)[0])
+
+    def with_steps(self, params: Any) -> WithSteps:
+        """For a recipe that learns step sizes: what to pass and train in place of `params`.
+
+        The steps start as calibrated, so call this again after calibrating anew.
+        """
+        if self.example is None:
+            raise TypeError("To learn step sizes, give transform an example of the inputs.")
+        params = params.params if isinstance(params, WithSteps) else params
+        call, leaves, _ = self.prepare(params, Arguments())
+        lifted = engines.lift_call(
+            dataclasses.replace(call, signature=self.example.signature), leaves, self.example.inputs
+        )
+        return WithSteps(params, calls.initial_steps(lifted.learned))
 
     def convert(self, params: Any, state: QuantizerState) -> IntegerModel:
         call, leaves, _ = self.prepare(params, Arguments())
         return engines.convert(call, leaves, state.ranges)
 
     def prepare(self, params: Any, arguments: Arguments) -> tuple[Call, list[Any], list[Any]]:
+        params, steps = params if isinstance(params, WithSteps) else (params, {})
         given, (leaves, tree) = split(arguments), jax.tree.flatten(params)
-        call = Call(
-            _Function(self.function, tree), self.recipe, "__call__", given.signature, self.example
-        )
-        return call, leaves + given.keys, given.inputs
+        subject = _Function(self.function, tree, tuple(sorted(steps)))
+        call = Call(subject, self.recipe, "__call__", given.signature, self.example)
+        return call, leaves + jax.tree.leaves(steps) + given.keys, given.inputs
 
     def _run(
         self, frozen: bool, params: Any, arguments: Arguments, state: QuantizerState | None
@@ -89,11 +110,13 @@ def _state(ranges: engines.Ranges) -> QuantizerState:
 class _Function:
     function: Callable[..., Any]
     tree: Any
+    steps: tuple[str, ...]
 
     def leaves(self) -> list[Leaf]:
         paths = jax.tree.leaves_with_path(self.tree.unflatten([0] * self.tree.num_leaves))
         names = (jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in paths)
-        return [Leaf(Path(("params", name or "params")), True, True) for name in names]
+        own = [Leaf(Path(("params", name or "params")), True, True) for name in names]
+        return own + [Leaf(Path(("qjax", name)), True, False, name) for name in self.steps]
 
     def call(
         self,
@@ -105,7 +128,11 @@ class _Function:
         as_shipped: bool = False,
     ) -> tuple[Any, Changes]:
         count = self.tree.num_leaves
-        keys = map(jax.random.key, itertools.count()) if as_shipped else iter(state[count:])
+        keys = (
+            map(jax.random.key, itertools.count())
+            if as_shipped
+            else iter(state[count + len(self.steps) :])
+        )
         arguments = signature.fill(inputs, keys, iter(()))
         return self.function(
             self.tree.unflatten(state[:count]), *arguments.args, **arguments.kwargs

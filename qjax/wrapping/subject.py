@@ -25,6 +25,7 @@ class Leaf(NamedTuple):
     path: Path
     is_trained: bool
     is_weight: bool  # Trained or frozen, but no cache or other record of the inputs.
+    step_of: str | None = None  # For the parameter of a learned step size, its name.
 
 
 Changes = list[tuple[Path, Any]]

@@ -8,8 +8,11 @@ import jax.numpy as jnp
 from qjax.errors import UnsupportedOpError
 from qjax.integer import ops, scales
 from qjax.integer.graph import Graph, Node, Port
+from qjax.integer.learned import Learned
 from qjax.integer.lifting import arithmetic, moves, pools, products
 from qjax.integer.lifting.builder import Builder, Layer, MakeParams, unsupported
+from qjax.integer.lifting.widths import assign_widths
+from qjax.recipe import Recipe
 from qjax.tracing.constants import fixed_value
 from qjax.tracing.pointwise import is_pointwise
 from qjax.tracing.program import Equation, Program, Value, ancestry
@@ -40,23 +43,25 @@ class Lifted:
     graph: Graph
     layers: list[Layer]
     params: Mapping[str, MakeParams]
+    learned: Learned
 
 
 def lift(
     program: Program,
     outputs: Sequence[Value],
     leaf_paths: Sequence[str],
-    top_code: Callable[[str, str], int],
+    recipe: Recipe,
+    step_leaves: Mapping[str, int],
 ) -> Lifted:
     """The graph that computes `outputs`.
 
     Args:
       leaf_paths: the path of each state leaf, from which layers take their names.
-      top_code: the largest weight code of the layer with a given name and kind.
+      step_leaves: the state leaf of each learned step size, by name.
     """
     if not outputs or not all(value.is_activation for value in outputs):
         raise UnsupportedOpError("The model must return arrays that all depend on its inputs.")
-    builder = Builder(program, outputs, leaf_paths, top_code)
+    builder = Builder(program, outputs, leaf_paths, recipe)
     for equation in builder.equations:
         if equation not in builder.absorbed:
             _lift_equation(builder, equation)
@@ -70,7 +75,15 @@ def lift(
         return Graph(ports(program.inputs), nodes, returned)
 
     _separate_grids(builder, scales.find_conflicts(graph()))
-    return Lifted(program, graph(), builder.layers, builder.params)
+    widths, whole = assign_widths(builder, graph()), graph()
+    groups, owners = scales.grid_groups(whole), dict[str, str]()
+    activations = {
+        name: owners.setdefault(groups.of(name), name)
+        for name in whole.range_names
+        if widths[name].learned
+    }
+    learned = Learned(activations, builder.learned_weights, step_leaves)
+    return Lifted(program, whole, builder.layers, builder.params, learned)
 
 
 def _lift_equation(builder: Builder, equation: Equation) -> None:

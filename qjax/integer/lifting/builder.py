@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from qjax.errors import UnsupportedOpError
 from qjax.integer import ops
 from qjax.integer.graph import Node
+from qjax.recipe import Recipe
 from qjax.tracing import source
 from qjax.tracing.naming import layer_name
 from qjax.tracing.pointwise import Chain, is_identity
@@ -36,7 +37,7 @@ class Builder:
         program: Program,
         outputs: Sequence[Value],
         leaf_paths: Sequence[str],
-        top_code: Callable[[str, str], int],
+        recipe: Recipe,
     ) -> None:
         needed = ancestry(outputs, lambda value: not value.is_activation)
         self.equations = [equation for equation in needed if equation.activations]
@@ -48,9 +49,10 @@ class Builder:
         for value in outputs:
             self.readers[value].add(None)
 
-        self.top_code = top_code
+        self.recipe = recipe
         self.layers: list[Layer] = []
         self.params: dict[str, MakeParams] = {}
+        self.learned_weights: dict[str, int] = {}  # The number of channels, by layer.
         self.absorbed: set[Equation] = set()
         # Pointwise functions of one value wait here, until something needs them as a tensor.
         self.roots: dict[Value, Value] = {}
@@ -60,7 +62,7 @@ class Builder:
         self._stems: dict[str, tuple[int, str]] = {}
         self._open: tuple[dict[Value, str], list[Node]] = ({}, [])
         for value in program.inputs:
-            name = self.tensors[value] = self._unique("input")
+            name = self.tensors[value] = self.unique("input")
             self._stems[name] = (0, name)
 
     def tensor(self, value: Value) -> str:
@@ -97,13 +99,13 @@ class Builder:
 
     def name_after(self, kind: str, *inputs: str) -> str:
         """A name for an op without parameters, from the latest named op that feeds it."""
-        return self._unique(f"{max(self._stems[tensor] for tensor in inputs)[1]}/{kind}")
+        return self.unique(f"{max(self._stems[tensor] for tensor in inputs)[1]}/{kind}")
 
     def name_from_parameters(self, values: Iterable[Value]) -> str | None:
         name = layer_name(self._leaf_paths[leaf] for value in values for leaf in value.leaves)
-        return name and self._unique(name)
+        return name and self.unique(name)
 
-    def _unique(self, wanted: str) -> str:
+    def unique(self, wanted: str) -> str:
         self._counts[wanted] += 1
         return wanted if self._counts[wanted] == 1 else f"{wanted}#{self._counts[wanted]}"
 

@@ -84,7 +84,10 @@ def _end_weighted(
 
     epilogue = absorb(builder, product, output_groups[-1])
     name = builder.name_from_parameters([kernel]) or builder.name_after(ops.NAMES[type(op)], tensor)
-    op = dataclasses.replace(op, top_code=builder.top_code(name, ops.NAMES[type(op)]))
+    width = builder.recipe.weight_width(name, ops.NAMES[type(op)])
+    op = dataclasses.replace(op, top_code=2 ** (width.bits - 1) - 1)
+    if width.learned:
+        builder.learned_weights[name] = epilogue.channels
     tensor = emit_weighted(builder, op, tensor, weights, epilogue, name)
     tensor = builder.emit_all(layout.split_axes(product.shape, output_groups), tensor)
     builder.end(epilogue.end, tensor, product)

@@ -10,7 +10,7 @@ from jax import lax
 
 from qjax import fixed_point
 from qjax.integer import portable
-from qjax.integer.grid import HIGHEST, LOWEST, Grid
+from qjax.integer.grid import Grid
 from qjax.numerics.exact import round_away, straight_through
 
 Params = dict[str, Any]  # Float values, made from the model's state.
@@ -98,7 +98,8 @@ class Accumulating(Op):
                 return site.output.quantize(bound)
             return jnp.int8(end if bound is None else site.output.zero_point)
 
-        return {"clamp": jnp.stack(list(map(code, self.bounds, (LOWEST, HIGHEST))))}
+        ends = site.output.lowest, site.output.highest
+        return {"clamp": jnp.stack(list(map(code, self.bounds, ends)))}
 
     def integer(self, site: Site, *codes: jax.Array) -> jax.Array:
         return self._round(site, self._steps(site, codes))

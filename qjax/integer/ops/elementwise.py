@@ -118,7 +118,7 @@ class Table(Op):
 
     def derive(self, params: Params, site: Site) -> Constants:
         table = lut.build(lambda x: self.real(params, fence(x)), *site.inputs[0], *site.output)
-        return {"entries": table.entries}
+        return {"entries": jnp.clip(table.entries, site.output.lowest, site.output.highest)}
 
     def integer(self, site: Site, *codes: jax.Array) -> jax.Array:
         index = codes[0].astype(jnp.int32) - LOWEST

@@ -2,6 +2,7 @@
 
 Their params are `weights`, and the per-channel `gain` and `bias` into which the layer's bias and
 eval-mode batch norm have been folded: `y = linear(x, weights) * gain + bias`.
+Learned step sizes add the per-channel `limit` from calibration, and its trained `stretch`.
 """
 
 import dataclasses
@@ -14,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from qjax import fixed_point
-from qjax.integer import portable
+from qjax.integer import factors, learning, portable
 from qjax.integer.grid import Signal
 from qjax.integer.ops.base import Accumulating, Constants, Params, Site, along_channels
 from qjax.numerics import QArray
@@ -77,6 +78,9 @@ class Weighted(Accumulating):
         unit = site.output.scale * numerator / divisor
         codes = site.constants["weights"].astype(jnp.float32)
         weights = codes * along_channels(unit / site.inputs[0].scale, codes)
+        if "stretch" in params:
+            rate = self._fit(lax.stop_gradient(params), site)[0]
+            params = params | {"weights": self._surrogate(params, codes, rate)}
         return {
             "weights": straight_through(weights, _folded(params)),
             "bias": straight_through(
@@ -87,7 +91,7 @@ class Weighted(Accumulating):
     def unfolded(self, params: Params, site: Site, x: Signal) -> jax.Array:
         """`linear` alone, on the weight codes that ship: what a live batch norm takes."""
         frozen = lax.stop_gradient(params)
-        (rate, *_, divisor), largest = self._fit(frozen, site), _largest(frozen["weights"])
+        (rate, *_, divisor), largest = self._fit(frozen, site), _limit(frozen)
         # Behind a gain near zero, the codes that ship are nearly all zero. Batch norm would blow
         # up their error, and the gain could never grow, so such a channel gets the full range.
         full_rate = jnp.where(largest > TINY * 128, self.top_code / largest, 1)
@@ -95,7 +99,9 @@ class Weighted(Accumulating):
         codes = self._codes(frozen["weights"], rate, self._is_coarse(frozen, rate, divisor))
         weights = codes.astype(jnp.float32) * along_channels(1 / rate, codes)
         stored = None if x.codes is None else site.inputs[0].attach(x.codes)
-        y = self.linear(x.real, straight_through(weights, params["weights"]), stored)
+        y = self.linear(
+            x.real, straight_through(weights, self._surrogate(params, codes, rate)), stored
+        )
         if x.codes is None:
             return y
         acc = self.products(x.codes, codes, site.inputs[0].zero_point)
@@ -110,16 +116,30 @@ class Weighted(Accumulating):
         stored = site.inputs[0].attach(codes[0])
         return self.unclamped(self.rounded(params, site), *reals, stored=stored)
 
+    def _surrogate(self, params: Params, codes: jax.Array, rate: jax.Array) -> jax.Array:
+        """What has the derivatives of the rounded weights."""
+        if "stretch" not in params:
+            return params["weights"]
+        top = self._top(self._terms(codes))
+        return learning.weight_surrogate(params["weights"], codes, rate, top, params["stretch"])
+
     def _fit(self, params: Params, site: Site) -> tuple[jax.Array, ...]:
         """By channel: codes per unit of weight, the bias code, the numerator and the divisor."""
         gain = divide(site.inputs[0].scale, site.output.scale)
         gain = fence(gain * params["gain"]) if "gain" in params else gain
         bias = jnp.clip(divide(params["bias"], site.output.scale), -_BIAS_ROOM / 2, _BIAS_ROOM / 2)
-        largest = fence(_largest(params["weights"]) * jnp.abs(gain))
-        terms = self._terms(params["weights"])
-        numerator, divisor = self._choose_factor(largest, bias, terms)
-        inverse = divide(divisor, numerator)
-        return fence(gain * inverse), jnp.rint(bias * inverse).astype(jnp.int32), numerator, divisor
+        largest = fence(_limit(params) * jnp.abs(gain))
+        terms, learned = self._terms(params["weights"]), "stretch" in params
+        if learned or (site.inputs[0].bits < 8 and self.top_code < 127):
+            wanted, bound = divide(self._top(terms), largest), divide(_BIAS_ROOM, jnp.abs(bias))
+            numerator, divisor = factors.choose(wanted, bound, self._max_factor(terms), learned)
+            inverse = divide(divisor, numerator)
+            code = factors.bias_code(bias * inverse, numerator, self.bounds[0] == 0)
+        else:
+            numerator, divisor = self._choose_factor(largest, bias, terms)
+            inverse = divide(divisor, numerator)
+            code = jnp.rint(bias * inverse)
+        return fence(gain * inverse), code.astype(jnp.int32), numerator, divisor
 
     def _choose_factor(
         self, largest: jax.Array, bias: jax.Array, terms: int
@@ -131,9 +151,11 @@ class Weighted(Accumulating):
         self, top: int | np.ndarray, largest: jax.Array, bias: jax.Array, terms: int
     ) -> tuple[jax.Array, jax.Array]:
         limit = jnp.minimum(top / largest, _BIAS_ROOM / jnp.abs(bias))
-        # For a whole factor, runtimes first shift the sum left by up to twice that factor.
-        room = _SUM_ROOM // (2 * 255 * self._top(terms) * terms)
-        return portable.ratio_at_most(limit, min(room, portable.MAX_NUMERATOR))
+        return portable.ratio_at_most(limit, self._max_factor(terms))
+
+    def _max_factor(self, terms: int) -> int:
+        # For a factor from 1 up, runtimes first shift the sum left by up to twice that factor.
+        return min(_SUM_ROOM // (2 * 255 * self._top(terms) * terms), portable.MAX_NUMERATOR)
 
     def _terms(self, weights: jax.Array) -> int:
         return math.prod(weights.shape[:-1])
@@ -143,7 +165,7 @@ class Weighted(Accumulating):
 
     def _is_coarse(self, params: Params, rate: jax.Array, divisor: jax.Array) -> jax.Array:
         """The channels whose codes are left short because the divisor can grow no further."""
-        top_code = _largest(params["weights"]) * jnp.abs(rate)
+        top_code = _limit(params) * jnp.abs(rate)
         return (divisor == portable.FOR_WEIGHTS.all[-1]) & (top_code < self.top_code / 2)
 
     def _codes(self, weights: jax.Array, rate: jax.Array, coarse: jax.Array) -> jax.Array:
@@ -170,5 +192,9 @@ def _dither(shape: tuple[int, ...]) -> jax.Array:
     return ((turns >> 10).astype(jnp.float32) * 2.0**-22 - (0.5 - 2.0**-23)).reshape(*shape, 1)
 
 
-def _largest(weights: jax.Array) -> jax.Array:
-    return jnp.abs(weights).reshape(-1, weights.shape[-1]).max(0)
+def _limit(params: Params) -> jax.Array:
+    """By channel, the weight that should get the top code."""
+    largest = jnp.abs(params["weights"]).reshape(-1, params["weights"].shape[-1]).max(0)
+    if "stretch" not in params:
+        return largest
+    return learning.weight_limit(largest, params["limit"], params["stretch"])
