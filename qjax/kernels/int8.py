@@ -1,11 +1,14 @@
 """Exact int32 sums of products of int8 codes."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
+from qjax.kernels.sharding import gathered, is_local
 from qjax.kernels.windows import MAX_UNROLLED_TAPS, Window
 
 # Sums of up to this many products stay below 2^24, where float32 is exact.
@@ -106,9 +109,26 @@ def _matmul(x: jax.Array, weights: jax.Array) -> jax.Array:
 
 
 def _matmul_cuda(x: jax.Array, weights: jax.Array) -> jax.Array:
-    # XLA's int8 matmul gives wrong sums on an H100 when their length is no multiple of four.
-    x, weights = _aligned(x, x.ndim - 1), _aligned(weights, 0)
-    # Tensor cores want the summed axis last in both operands. Behind a barrier on the flattened
-    # codes, XLA cannot fold the transpose into a slower matmul.
-    transposed = lax.optimization_barrier(weights.T.ravel()).reshape(weights.shape[::-1])
-    return _matmul(lax.optimization_barrier(x), transposed.T)
+    return _matmul(for_tensor_cores(x), for_tensor_cores(weights.T).T)
+
+
+def for_tensor_cores(codes: jax.Array, summed_axes: int = 1) -> jax.Array:
+    """8-bit codes whose summed axes are last, as a GPU's matmul needs them in memory.
+
+    XLA's int8 matmul gives wrong sums on an H100 when their length on a device is no multiple of
+    four, so zeros are added to the last axis.
+    """
+    aval = jax.typeof(codes)
+    multiple = _ALIGNMENT if is_local(aval) else 4 * aval.sharding.mesh.size
+    if math.prod(codes.shape[codes.ndim - summed_axes :]) % multiple:
+        widths = [(0, 0)] * (codes.ndim - 1) + [(0, -codes.shape[-1] % multiple)]
+        codes = jnp.pad(gathered(codes, codes.ndim - 1), widths)
+    return pinned(codes)
+
+
+def pinned(x: jax.Array) -> jax.Array:
+    """`x` stored in row-major order, so that XLA cannot fold a transpose into a slower matmul."""
+    if is_local(jax.typeof(x)):
+        return lax.optimization_barrier(x.ravel()).reshape(x.shape)
+    # Flattening would gather it.
+    return lax.optimization_barrier(with_layout_constraint(x, Layout(tuple(range(x.ndim)))))

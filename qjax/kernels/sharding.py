@@ -20,6 +20,15 @@ def replicated(x: jax.Array) -> jax.Array:
     return jax.lax.with_sharding_constraint(x, sharding) if sharding.mesh.auto_axes else x
 
 
+def sharded_like(x: jax.Array, other: jax.Array) -> jax.Array:
+    """Under explicit sharding, `x` split as `other` is, except where it broadcasts."""
+    if not any(jax.typeof(x).sharding.spec):
+        return x
+    sharding = jax.typeof(other).sharding
+    names = (name if size > 1 else None for name, size in zip(sharding.spec, x.shape, strict=False))
+    return jax.sharding.reshard(x, sharding.update(spec=jax.P(*names)))
+
+
 def reshaped(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """`x.reshape`, which under explicit sharding keeps a sharded batch axis and no other."""
     sharding = jax.typeof(x).sharding

@@ -94,6 +94,11 @@ def moving_average(current: Range, batch: Range, momentum: ArrayLike = 0.99) -> 
     return low, high
 
 
+def or_else(stored: jax.Array, other: jax.Array) -> jax.Array:
+    """Of ranges whose last axis is (low, high): `stored`, and `other` where that is empty."""
+    return jnp.where(stored[..., :1] <= stored[..., 1:], stored, other)
+
+
 def _prepare(
     x: ArrayLike, where: jax.Array | None, axis: Axes
 ) -> tuple[jax.Array, jax.Array, tuple[int, ...]]:

@@ -34,7 +34,14 @@ class Recipe(Section, frozen=True):
                 raise ValueError(f"rules[{index}]: {problem}. For XLA, set target: xla.")
             if self.target == "xla" and (problem := rule.beyond_xla()):
                 raise ValueError(f"rules[{index}]: {problem}.")
+        if self.fits_weights and (self.start_step or self.freeze_step):
+            raise ValueError("gptq freezes all ranges at once; drop start_step and freeze_step.")
         return self
+
+    @property
+    def fits_weights(self) -> bool:
+        """Whether calibration changes weights."""
+        return any(rule.weights and rule.weights.method == "gptq" for rule in self.rules)
 
     @classmethod
     def load(cls, source: "str | os.PathLike[str] | Recipe") -> "Recipe":
@@ -50,6 +57,11 @@ class Recipe(Section, frozen=True):
             raise RecipeError(f"Recipe {os.fspath(source)!r}: {problems}") from None
         except (OSError, ValueError, yaml.YAMLError) as error:
             raise RecipeError(f"Recipe {os.fspath(source)!r}: {error}") from None
+
+    def to_yaml(self) -> str:
+        """The text of a file from which `load` reads this recipe."""
+        fields = {"version": self.version} | self.model_dump(mode="json", exclude_unset=True)
+        return yaml.safe_dump(fields, sort_keys=False)
 
     def rule_for(self, layer: str, kind: str) -> Rule | None:
         return next((rule for rule in self.rules if rule.matches(layer, kind)), None)

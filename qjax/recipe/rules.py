@@ -1,5 +1,6 @@
 """The fields of a recipe's rules."""
 
+import dataclasses
 import fnmatch
 from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
@@ -8,6 +9,7 @@ import pydantic
 from qjax.numerics import Spec
 from qjax.numerics.checks import check_choice
 from qjax.numerics.formats import BLOCK_FORMATS, FORMATS
+from qjax.numerics.scales import by_magnitude
 from qjax.numerics.spec import RANGE_METHODS, ROUNDINGS
 
 
@@ -38,8 +40,9 @@ Number = Annotated[float, pydantic.BeforeValidator(_no_boolean)]
 Whole = Annotated[int, pydantic.BeforeValidator(_no_boolean)]
 PRODUCTS = ("dense", "matmul", "conv", "experts", "embedding")
 # What else reads activations in an integer model.
-OTHER_READERS = ("add", "mul", "pool", "table", "output")
+OTHER_READERS = ("add", "mul", "pool", "table", "norm", "softmax", "output")
 Kind = Annotated[str, one_of((*PRODUCTS, *OTHER_READERS))]
+_OF_SPEC = {field.name for field in dataclasses.fields(Spec)} - {"block_size"}
 _INTEGER_FORMATS = [f"int{bits}" for bits in range(2, 9)]
 
 
@@ -62,7 +65,7 @@ class Section(pydantic.BaseModel, frozen=True, defer_build=True):
 
 
 class Format(Section, frozen=True):
-    """How weights are quantized. The fields past `learned` are those of `qjax.Spec`."""
+    """How a tensor is quantized. The fields past `learned` are those of `qjax.Spec`."""
 
     format: Annotated[str, one_of([*FORMATS, *BLOCK_FORMATS])] = "int8"
     granularity: Annotated[str, one_of(Literal["tensor", "channel", "block"])] | None = None
@@ -80,7 +83,8 @@ class Format(Section, frozen=True):
         """The granularity, or the one that the other fields imply."""
         if self.block_size or self.format in BLOCK_FORMATS:
             return "block"
-        return self.granularity or ("tensor" if getattr(self, "static", False) else "channel")
+        is_stored = getattr(self, "static", False) or getattr(self, "history", None)
+        return self.granularity or ("tensor" if is_stored else "channel")
 
     @property
     def width(self) -> Width:
@@ -89,8 +93,7 @@ class Format(Section, frozen=True):
     def spec(
         self, axis: int | tuple[int, ...] | None = None, block_size: int | None = None
     ) -> Spec:
-        fields = self.model_dump(exclude={"granularity", "block_size", "learned", "static"})
-        return Spec(axis=axis, block_size=block_size, **fields)
+        return Spec(axis=axis, block_size=block_size, **self.model_dump(include=_OF_SPEC))
 
     @pydantic.model_validator(mode="after")
     def _check_fields_agree(self) -> Self:
@@ -102,10 +105,41 @@ class Format(Section, frozen=True):
         return self
 
 
+class WeightFormat(Format, frozen=True):
+    """With the `method` "gptq", calibration fits the weights and their ranges to the data."""
+
+    method: Annotated[str, one_of(("nearest", "gptq"))] = "nearest"
+
+    @pydantic.model_validator(mode="after")
+    def _check_method(self) -> Self:
+        if self.method == "gptq" and self.format in BLOCK_FORMATS:
+            raise ValueError(f"{self.format} takes its scales from the data, and cannot be fitted.")
+        if self.method == "gptq" and self.range_method != "minmax":
+            raise ValueError("gptq searches for its own ranges; drop range_method.")
+        return self
+
+
+class GradientFormat(Format, frozen=True):
+    """How the gradient of a layer's output is rounded, for both products of the backward pass."""
+
+    stochastic: bool = False
+
+    @pydantic.model_validator(mode="after")
+    def _check_scales(self) -> Self:
+        if not by_magnitude(self.spec()) or self.format == "nvfp4" or self.learned:
+            raise ValueError(
+                "A gradient is scaled by its largest magnitude alone, so its format must be "
+                "signed, symmetric and narrow, with no other range_method, and not nvfp4."
+            )
+        return self
+
+
 class ActivationFormat(Format, frozen=True):
-    """A `static` range is calibrated and stored. Otherwise each call finds its own."""
+    """A `static` range is calibrated and stored. With a `history`, the scale follows the largest
+    value of that many earlier calls. Otherwise each call finds its own."""
 
     static: bool = False
+    history: Whole | None = pydantic.Field(None, ge=1, le=2**16)
 
     @pydantic.model_validator(mode="after")
     def _check_static(self) -> Self:
@@ -113,6 +147,11 @@ class ActivationFormat(Format, frozen=True):
             raise ValueError(f"{self.format} takes its scales from the data, and cannot be static.")
         if self.static and self.range_method != "minmax":
             raise ValueError("A static range follows the extremes; drop range_method.")
+        plain = self.by == "tensor" and self.range_method == "minmax" and not self.static
+        if self.history and not (plain and self.format in ("e4m3", "e5m2")):
+            raise ValueError(
+                "A history is for e4m3 or e5m2 by tensor, without static or range_method."
+            )
         return self
 
 
@@ -121,32 +160,44 @@ class Rule(Section, frozen=True):
 
     match: str = "*"
     ops: Annotated[tuple[Kind, ...], pydantic.BeforeValidator(_listed)] | None = None
-    weights: Format | None = None
+    weights: WeightFormat | None = None
     activations: ActivationFormat | None = None
+    gradients: GradientFormat | None = None
 
     def matches(self, layer: str, kind: str) -> bool:
         path = layer.partition("#")[0]
         # Below 8 bits only products gain anything, so the other ops must be asked for.
-        takes_kind = kind not in OTHER_READERS if self.ops is None else kind in self.ops
+        takes_all = self.activations is not None and self.activations.width.bits >= 8
+        takes_kind = (
+            (takes_all or kind not in OTHER_READERS) if self.ops is None else kind in self.ops
+        )
         return takes_kind and any(
             fnmatch.fnmatchcase(path, self.match + tail) for tail in ("", "/*")
         )
 
     def beyond_integer_models(self) -> str | None:
         """What an integer-only model cannot do of this rule."""
+        if self.gradients:
+            return "an integer model trains with float gradients"
         for key in sorted({"weights", "activations"} & self.model_fields_set):
             if (format := getattr(self, key)) is None:
                 return f"an integer model cannot leave {key} in float"
             if others := format.model_fields_set - {"format", "learned"}:
                 return f"an integer model has no choice of {key}.{min(others)}"
-            if format.format not in _INTEGER_FORMATS:
-                return f"an integer model's {key} are int2 to int8, not {format.format}"
+            wide = ["int16"] * (key == "activations")
+            if format.format not in _INTEGER_FORMATS + wide:
+                choices = " or ".join(["int2 to int8", *wide])
+                return f"an integer model's {key} are {choices}, not {format.format}"
+            if format.learned and format.format in wide:
+                return "an integer model does not learn the step size of int16 activations"
         return None
 
     def beyond_xla(self) -> str | None:
         """What only an integer model can do of this rule."""
         if any(format and format.learned for format in (self.weights, self.activations)):
             return "only an integer model learns its step sizes"
+        if self.gradients and not (self.weights or self.activations):
+            return "gradients are rounded only where weights or activations are"
         if others := set(self.ops or ()) - set(PRODUCTS):
             return f"only an integer model quantizes the op {min(others)!r}"
         return None

@@ -16,7 +16,7 @@ from qjax.reporting.sizes import Parameters, scale_bits, stored_bits
 from qjax.reporting.statistics import LayerSums, energies, only_if, tensor_sums
 from qjax.wrapping.engines import Ranges
 from qjax.xla.engine import XlaEngine
-from qjax.xla.products import Rounding
+from qjax.xla.roundings import STATIC, Rounding
 from qjax.xla.sites import Site
 
 
@@ -87,7 +87,7 @@ class _Storage:
             for rounding in self._engine.roundings[site]:
                 operand = site.operands[rounding.position]
                 after += sum(self._codes(x, rounding.spec, operand.shape) for x in operand.leaves)
-                if rounding.features_per_range is not None and site is sites[0]:
+                if rounding.suffix == STATIC and site is sites[0]:
                     count = math.prod(site.stack + rounding.range_shape(operand.shape)[:-1])
                     after += math.ceil(scale_bits(rounding.spec, count) / 8)
         kept = leaves & self._in_float - self._coded
@@ -129,7 +129,7 @@ def _tensor(site: Site, rounding: Rounding) -> Tensor:
     spec, features = rounding.spec, rounding.features_per_range
     block: Any = spec.block_size or (features if features and features > 1 else None)
     granularity = "block" if block else "tensor" if spec.axis is None else "channel"
-    return Tensor(_role(site, rounding), spec.format, granularity, block, features is not None)
+    return Tensor(_role(site, rounding), spec.format, granularity, block, rounding.suffix == STATIC)
 
 
 def _reason(site: Site, recipe: Recipe) -> str:

@@ -15,6 +15,7 @@ from qjax.kernels.sharding import replicated
 from qjax.numerics import ranges as numeric
 from qjax.wrapping.engines import Engine, Ranges, check_recipe_fits, engine_for
 from qjax.wrapping.subject import Call, Changes
+from qjax.xla.roundings import HISTORY
 
 # Calibration sees a batch norm's running statistics, and training the batch's. In a new model the
 # two are far apart, so for this many steps a range that is this many times off is replaced.
@@ -36,15 +37,17 @@ def run(
     call: Call, mode: Mode, state: list[Any], inputs: list[Any], quantizer: QuantizerState
 ) -> tuple[Any, Changes, QuantizerState | None]:
     """The output, the variables that changed, and the quantizer's new state unless it is frozen."""
-    arrays = list(quantizer.ranges.values())
+    mode = mode._replace(frozen=mode.frozen or call.recipe.fits_weights)
+    calibrated = _calibrated(quantizer.ranges)
+    arrays = list(calibrated.values())
     if (
         mode.frozen
         and not mode.complete
         and not any(isinstance(x, jax.core.Tracer) for x in arrays)
     ):
-        mode = mode._replace(complete=all(are_set(quantizer.ranges).values()))
+        mode = mode._replace(complete=all(are_set(calibrated).values()))
         if arrays and not mode.complete:
-            check_calibrated(quantizer.ranges)
+            check_calibrated(calibrated)
     return _run(call, mode, state, inputs, quantizer)
 
 
@@ -70,15 +73,21 @@ def _run(
     if mode.check_recipe:
         check_recipe_fits(call, [engine])
     ranges = lax.stop_gradient(ranges_for(engine, quantizer.ranges, mode.frozen))
-    if mode.frozen:
-        engine.check_ships()
-        if ranges and not mode.complete:
-            ranges = _unless_set(ranges, _fail_when_run)
-        (output, changes), _ = engine.run(state, inputs, ranges, mode.complete)
-        return output, changes, None
 
     def from_this_batch(ranges: Ranges) -> Ranges:
-        return ranges | engine.run(*lax.stop_gradient((state, inputs)), None)[1]
+        seen = engine.run(*lax.stop_gradient((state, inputs)), None)[1]
+        return {k: numeric.or_else(x, seen[k]) if k in seen else x for k, x in ranges.items()}
+
+    # One test for the whole model: a layer that chose for itself would have to find its maximum
+    # before it could round, which is the pass that a history saves.
+    if histories := {name: x for name, x in ranges.items() if name.endswith(HISTORY)}:
+        ranges |= _unless_set(histories, from_this_batch, jnp.all)
+    if mode.frozen:
+        engine.check_ships()
+        if _calibrated(ranges) and not mode.complete:
+            ranges |= _unless_set(_calibrated(ranges), _fail_when_run)
+        (output, changes), _ = engine.run(state, inputs, ranges, mode.complete)
+        return output, changes, None
 
     if engine.needs_all_ranges and not mode.complete:
         ranges = _unless_set(ranges, from_this_batch)
@@ -89,7 +98,10 @@ def _run(
     if recipe.freeze_step is not None:
         momentum = jnp.where(step >= recipe.freeze_step, 1, momentum)
     settling = (step < _SETTLING_STEPS) & (momentum < 1) if engine.has_live_layers else None
-    moved = {name: _move(ranges[name], seen, momentum, settling) for name, seen in observed.items()}
+    moved = {
+        name: (_push if name in histories else _move)(ranges[name], seen, momentum, settling)
+        for name, seen in observed.items()
+    }
     return (
         output,
         changes,
@@ -104,7 +116,7 @@ def ranges_for(engine: Engine, stored: Mapping[str, jax.Array], required: bool) 
             raise ValueError(
                 f"The range of {name!r} has the shape {stored[name].shape}, not {shape}."
             )
-        if name not in stored and required:
+        if name not in stored and required and not name.endswith(HISTORY):
             raise NotCalibratedError(f"range for {name!r}")
     shapes = engine.range_shapes.items()
     return {name: stored[name] if name in stored else empty_range(shape) for name, shape in shapes}
@@ -115,13 +127,27 @@ def initial_steps(learned: Learned) -> dict[str, jax.Array]:
     return {name: jnp.zeros(shape, jnp.float32) for name, shape in learned.shapes.items()}
 
 
-def _unless_set(ranges: Ranges, otherwise: Any) -> Ranges:
+def _calibrated(ranges: Ranges) -> Ranges:
+    """Those that eval mode cannot do without."""
+    return {name: x for name, x in ranges.items() if not name.endswith(HISTORY)}
+
+
+def _unless_set(ranges: Ranges, otherwise: Any, enough: Any = jnp.any) -> Ranges:
     low, high = jnp.concatenate([x.reshape(-1, 2) for x in ranges.values()]).T
-    return lax.cond(jnp.any(low <= high), lambda ranges: ranges, otherwise, ranges)
+    return lax.cond(enough(low <= high), lambda ranges: ranges, otherwise, ranges)
 
 
 def _fail_when_run(ranges: Ranges) -> Ranges:
     return jax.pure_callback(check_calibrated, ranges, ranges, vmap_method="sequential")
+
+
+@jax.jit
+def _push(history: jax.Array, seen: jax.Array, momentum: Any, _: None) -> jax.Array:
+    """`history` with the range of this call in front, unless it is frozen or saw nothing."""
+    newest = seen[..., :1, :]
+    pushed = jnp.concatenate([newest, history[..., :-1, :]], -2)
+    moves = (momentum < 1) & (newest[..., :1] <= newest[..., 1:])
+    return replicated(jnp.where(moves, pushed, history))
 
 
 @jax.jit

@@ -7,12 +7,23 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from qjax.numerics import QArray, quantize
+from qjax.numerics.ranges import or_else
 from qjax.recipe import Recipe
+from qjax.recipe.rules import GradientFormat
 from qjax.tracing import nesting
 from qjax.xla import products
 from qjax.xla.observations import Observations
-from qjax.xla.products import Rounding
 from qjax.xla.rewriting import Results, Rewriter
+from qjax.xla.roundings import (
+    STATIC,
+    Rounding,
+    by_suffix,
+    observed_at,
+    range_shape,
+    roundings_of,
+    scales_at,
+)
 from qjax.xla.sites import Site
 from qjax.xla.survey import ACTIVATION, Origin, survey
 
@@ -25,7 +36,7 @@ class XlaEngine:
     """Attributes:
     sites: every product of the program, in order.
     roundings: for each, how its operands are quantized. Empty if it stays float.
-    range_shapes: of the static ranges, by layer. They end in an axis for (low, high).
+    range_shapes: of the stored ranges, by layer name and suffix. They end in (low, high).
     """
 
     def __init__(
@@ -42,21 +53,51 @@ class XlaEngine:
             Origin(frozenset([leaf])) if leaf in weights else ACTIVATION
             for leaf in range(len(state))
         ]
-        self._body = survey(closed, origins + [ACTIVATION] * len(inputs), leaf_paths)
-        self._tree = jax.tree.structure(shapes)
-        self.sites = list(self._body.all_sites())
-        self.roundings = {site: _roundings(site, recipe) for site in self.sites}
+        self.body = survey(closed, origins + [ACTIVATION] * len(inputs), leaf_paths)
+        self.tree = jax.tree.structure(shapes)
+        self.sites = list(self.body.all_sites())
+        self.roundings: dict[Site, list[Rounding]] = {}
+        self.gradients: dict[Site, GradientFormat | None] = {}
         self.range_shapes: dict[str, tuple[int, ...]] = {}
         variants: dict[str, list[Any]] = {}
         for site in self.sites:
-            shape = _range_shape(site, self.roundings[site])
+            rule = None if site.obstacle else recipe.rule_for(site.name, site.kind)
+            self.roundings[site] = roundings_of(site, rule) if rule else []
+            self.gradients[site] = rule.gradients if rule and site.kind != "embedding" else None
+            stored = {
+                k: range_shape(site, own) for k, own in by_suffix(self.roundings[site]).items()
+            }
             # Uses of one layer share their state only if it has the same form.
             forms = variants.setdefault(site.name, [])
-            if (form := (site.kind, site.stack, shape)) not in forms:
+            if (form := (site.kind, site.stack, stored)) not in forms:
                 forms.append(form)
             site.name += f"#{forms.index(form) + 1}" if forms.index(form) else ""
-            if shape:
-                self.range_shapes[site.name] = site.stack + shape
+            self.range_shapes |= {site.name + k: site.stack + shape for k, shape in stored.items()}
+
+    def ranges_of(self, site: Site, ranges: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+        """Those of a site, by suffix. Indexed by its place in `site.stack`, they are `stored`."""
+        names = {suffix: site.name + suffix for suffix in by_suffix(self.roundings[site])}
+        return {suffix: ranges[name] for suffix, name in names.items() if name in ranges}
+
+    def quantized(
+        self, site: Site, position: int, x: jax.Array, stored: Mapping[str, jax.Array]
+    ) -> QArray:
+        """One operand, as eval mode quantizes it."""
+        (rounding,) = (r for r in self.roundings[site] if r.position == position)
+        return quantize(x, rounding.spec, **scales_at(self.roundings[site], rounding, x, stored))
+
+    def at_site(
+        self,
+        site: Site,
+        equation: core.JaxprEqn,
+        xs: Sequence[Any],
+        stored: Mapping[str, jax.Array],
+        gate: jax.Array | None = None,
+    ) -> tuple[jax.Array, list[jax.Array], list[dict[str, jax.Array]]]:
+        """One product, its operands as they were rounded, and the scales from stored ranges."""
+        roundings = self.roundings[site]
+        scales = [scales_at(roundings, r, xs[r.position], stored) for r in roundings]
+        return *products.product(equation, xs, roundings, scales, gate), scales
 
     def run(
         self,
@@ -71,59 +112,33 @@ class XlaEngine:
         """The function's result, the ranges that it saw, and what `probe` found.
 
         Args:
-          known: the static ranges. Without them, everything runs in float.
-          complete: whether none of them is empty. An empty one gives way to the data's own.
+          known: the stored ranges. Without them, everything runs in float.
+          complete: whether no static range is empty. An empty one gives way to the data's own.
           gates: by layer, in the shape of its stack, whether it is quantized in this run.
         """
 
         def replace(site: Site, equation: core.JaxprEqn, xs: list[Any], given: Any) -> Results:
-            roundings, observed = self.roundings[site], Observations({}, {})
-            static = [r for r in roundings if r.features_per_range is not None]
-            seen = [products.observe(r, xs[r.position]) for r in static]
-            if seen:
-                observed.maxima[site.name] = _flipped(jnp.stack(seen) if len(seen) > 1 else seen[0])
-            if known is None or not roundings:
+            seen = observed_at(self.roundings[site], xs)
+            observed = Observations({site.name + k: _flipped(x) for k, x in seen.items()}, {})
+            if known is None or not self.roundings[site]:
                 return nesting.bind(equation, xs), observed
             stored, gate = given
-            limits = dict(zip(static, stored if len(seen) > 1 else [stored], strict=False))
-            for rounding, own in zip(() if complete else static, seen, strict=False):
-                limit = limits[rounding]
-                limits[rounding] = jnp.where(limit[..., :1] <= limit[..., 1:], limit, own)
-            scales = [
-                products.static_scales(r, xs[r.position], limits[r]) if r in limits else {}
-                for r in roundings
-            ]
-            y, rounded = products.product(equation, xs, roundings, scales, gate)
+            if STATIC in stored and not complete:
+                stored = stored | {STATIC: or_else(stored[STATIC], seen[STATIC])}
+            y, rounded, scales = self.at_site(site, equation, xs, stored, gate)
             if probe:
                 (in_float,) = nesting.bind(equation, xs)
                 observed.sums[site.name] = probe(site, xs, rounded, in_float, y, scales)
             return [y], observed
 
         given = {
-            site.name: ((known or {}).get(site.name), None if gates is None else gates[site.name])
-            for site in self.sites
-            if self.roundings[site]
+            s.name: (self.ranges_of(s, known or {}), None if gates is None else gates[s.name])
+            for s in self.sites
+            if self.roundings[s]
         }
-        results, observed = Rewriter(replace).run(self._body, given, *state, *inputs)
+        results, observed = Rewriter(replace).run(self.body, given, *state, *inputs)
         seen = {name: _flipped(ends) for name, ends in observed.maxima.items()}
-        return jax.tree.unflatten(self._tree, results), seen, observed.sums
-
-
-def _roundings(site: Site, recipe: Recipe) -> list[Rounding]:
-    if site.obstacle or not (rule := recipe.rule_for(site.name, site.kind)):
-        return []
-    by_feature = any(operand.leaves for operand in site.operands)
-    return [
-        products.rounding_for(format, operand, by_feature)
-        for operand in site.operands
-        if (format := rule.weights if operand.leaves else rule.activations)
-    ]
-
-
-def _range_shape(site: Site, roundings: Sequence[Rounding]) -> tuple[int, ...]:
-    static = [r for r in roundings if r.features_per_range is not None]
-    shapes = [r.range_shape(site.operands[r.position].shape) for r in static]
-    return (len(shapes), *shapes[0]) if len(shapes) > 1 else next(iter(shapes), ())
+        return jax.tree.unflatten(self.tree, results), seen, observed.sums
 
 
 def _flipped(ends: jax.Array) -> jax.Array:

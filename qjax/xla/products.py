@@ -1,64 +1,16 @@
 """One product with quantized operands."""
 
-import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from qjax.kernels.sharding import gathered
-from qjax.numerics import Spec, fake_quant, ranges, scale_and_zero_point
-from qjax.recipe import Format
+from qjax.numerics import fake_quant
 from qjax.tracing import nesting
 from qjax.xla.int8_dot import Dot, int8_dot, suits
-from qjax.xla.sites import Operand
-
-
-class Rounding(NamedTuple):
-    """How one operand is quantized."""
-
-    position: int
-    spec: Spec
-    # For a static range: how many features share it, 0 for all. None if it is found in each call.
-    features_per_range: int | None = None
-
-    def range_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        if not self.features_per_range:
-            return (2,)
-        return (-(-shape[self.spec.axis] // self.features_per_range), 2)  # type: ignore[index]
-
-
-def rounding_for(format: Format, operand: Operand, by_feature: bool) -> Rounding:
-    """A static range can vary only `by_feature`, since other axes change from call to call."""
-    if not getattr(format, "static", False):
-        axes = {"tensor": None, "channel": operand.channel_axes, "block": operand.summed_axis}
-        return Rounding(operand.position, format.spec(axes[format.by], format.block_size))
-    if format.by == "tensor" or not by_feature:
-        return Rounding(operand.position, format.spec(), 0)
-    return Rounding(operand.position, format.spec(operand.summed_axis), format.block_size or 1)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def observe(rounding: Rounding, x: jax.Array) -> jax.Array:
-    """The (low, high) pairs of a static range."""
-    if not (size := rounding.features_per_range):
-        return jnp.stack(ranges.min_max(x))
-    low, high = ranges.min_max(x, tuple(a for a in range(x.ndim) if a != rounding.spec.axis))
-    ends = gathered(jnp.stack([-low, high], -1))
-    ends = jnp.pad(ends, [(0, -len(ends) % size), (0, 0)], mode="edge").reshape(-1, size, 2).max(1)
-    return jnp.stack([-ends[:, 0], ends[:, 1]], -1)
-
-
-def static_scales(rounding: Rounding, x: jax.Array, known: jax.Array) -> dict[str, jax.Array]:
-    """The `scale` and `zero_point` arguments of `fake_quant`."""
-    if rounding.features_per_range:
-        known = known.repeat(rounding.features_per_range, 0)[: x.shape[rounding.spec.axis]]  # type: ignore[index]
-    scale, zero_point = scale_and_zero_point(known[..., 0], known[..., 1], rounding.spec)
-    return (
-        {"scale": scale} if rounding.spec.symmetric else {"scale": scale, "zero_point": zero_point}
-    )
+from qjax.xla.roundings import Rounding
 
 
 def product(
@@ -70,7 +22,7 @@ def product(
 ) -> tuple[jax.Array, list[jax.Array]]:
     """The result, and the operands as they were rounded. Where `gate` is false, nothing is."""
     rounded = list(operands)
-    for (position, spec, _), given in zip(roundings, scales, strict=True):
+    for (position, spec, *_), given in zip(roundings, scales, strict=True):
         x = jnp.asarray(operands[position])
         rounded[position] = fake_quant(x, spec, **given)
         if gate is not None:
