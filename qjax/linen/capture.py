@@ -9,6 +9,7 @@ import jax
 from flax import linen as nn
 from flax import traverse_util
 
+from qjax.serving.weight import is_packed
 from qjax.wrapping.arguments import Signature
 from qjax.wrapping.subject import Changes, Leaf, Path
 
@@ -79,5 +80,5 @@ def capture(
 ) -> tuple[Capture, list[jax.Array]]:
     flat = traverse_util.flatten_dict({k: v for k, v in variables.items() if k != COLLECTION})
     paths = tuple(sorted(flat))
-    leaves, tree = jax.tree.flatten(([flat[path] for path in paths], dict(rngs)))
+    leaves, tree = jax.tree.flatten(([flat[path] for path in paths], dict(rngs)), is_packed)
     return Capture(*modules, paths, tree, mutable), leaves

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from flax import linen as nn
 
-from qjax.integer.model import IntegerModel
+from qjax.linen import converted
 from qjax.linen.capture import COLLECTION
 from qjax.linen.wrapped import (
     Setup,
@@ -39,7 +39,8 @@ def wrap(
     Learned step sizes are among the "params", under "qjax".
 
     Args:
-      example: for an integer recipe, the inputs of `method`, which is the one that ships.
+      example: the inputs of `method`, which is the one that ships. A recipe for XLA needs them
+        only to convert.
       eval_model: for an integer recipe, the model in eval mode, if an attribute sets the mode.
       options: keyword arguments for the model, with the values that they have in eval mode.
     """
@@ -77,8 +78,10 @@ def calibrate(
     return {**variables, **own}
 
 
-def convert(model: nn.Module, variables: Mapping[str, Any]) -> IntegerModel:
-    """The integer model that gives the same bits as `model.apply` does in eval mode."""
+def convert(model: nn.Module, variables: Mapping[str, Any]) -> Any:
+    """What `model.apply` is in eval mode, ready to ship: see `qjax.convert`."""
+    if setup_of(model).recipe.target == "xla":
+        return converted.convert(model, variables)
     call, state, _ = prepare(model, variables, "", Arguments())
     return engines.convert(call, state, quantizer_state(variables).ranges)
 

@@ -31,6 +31,7 @@ class Setup:
     float_class: type
     recipe: Recipe
     example: Example
+    others: tuple[Example, ...] = ()  # Of further methods.
 
 
 class Quantizer(nnx.Module):

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import jax
 from flax import nnx
 
-from qjax.integer.model import IntegerModel
+from qjax.nnx import converted
 from qjax.nnx.capture import capture, enter_eval_mode, is_node
 from qjax.nnx.quantizer import Quantizer, Setup
 from qjax.nnx.wrapped import become_wrapped, prepare, quantizer_of
@@ -55,8 +55,8 @@ def wrap(
     given = {
         name: split(Arguments.of(batch, **options), is_node) for name, batch in batches.items()
     }
-    method, first = next(iter(given.items()))
-    setup = Setup(type(model), recipe, Example(method, first.signature, first.shapes()))
+    first, *others = (Example(name, x.signature, x.shapes()) for name, x in given.items())
+    setup = Setup(type(model), recipe, first, tuple(others))
     found = _engines(eval_twin(model), setup, given)
     shapes = {name: shape for engine in found for name, shape in engine.range_shapes.items()}
 
@@ -107,8 +107,14 @@ def calibrate(
     own.calibrated = all(calls.are_set(own.read().ranges).values())
 
 
-def convert(model: nnx.Module) -> IntegerModel:
-    """The integer model that gives the same bits as the wrapped `model` does in eval mode."""
+def convert(model: nnx.Module) -> Any:
+    """The wrapped `model` as it is in eval mode, ready to ship.
+
+    An integer recipe gives an `IntegerModel` with the same bits. A recipe for XLA gives a module
+    with the model's own methods, which holds the same codes, packed, in place of float weights.
+    """
+    if quantizer_of(model).setup.recipe.target == "xla":
+        return converted.convert(model)
     call, state, _ = prepare(model, "", split(Arguments()))
     return engines.convert(call, state, quantizer_of(model).read().ranges)
 

@@ -45,17 +45,22 @@ def become_wrapped(model: nnx.Module) -> None:
     object.__setattr__(model, "__class__", _wrapped_class(type(model), is_pytree))
 
 
-@functools.cache
-def _wrapped_class(float_class: type, is_pytree: bool) -> type:
-    members: dict[str, Any] = {
-        name: _quantized(name)
+def method_names(float_class: type) -> list[str]:
+    """The methods that the user wrote, and may call from outside."""
+    return [
+        name
         for name, member in inspect.getmembers_static(float_class, callable)
         if (name == "__call__" or not name.startswith("_"))
         and hasattr(member, "__get__")
         and not isinstance(member, staticmethod | type)
         and name != "set_view"
         and name not in dir(nnx.Module)
-    }
+    ]
+
+
+@functools.cache
+def _wrapped_class(float_class: type, is_pytree: bool) -> type:
+    members: dict[str, Any] = {name: _quantized(name) for name in method_names(float_class)}
     members |= {name: _setting_mode(float_class, name) for name in ("train", "eval")}
     members["__module__"] = float_class.__module__
     return types.new_class(

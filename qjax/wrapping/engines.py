@@ -156,8 +156,6 @@ def lift_call(call: Call, state: Sequence[Any], inputs: Sequence[Any]) -> Lifted
 
 def convert(call: Call, state: Sequence[Any], ranges: Mapping[str, jax.Array]) -> IntegerModel:
     example = call.example
-    if call.recipe.target != "integer":
-        raise RecipeError("Only a recipe with target: integer converts. This one is for XLA.")
     if example is None:
         raise TypeError("To convert a model, give an example of its inputs when you wrap it.")
 

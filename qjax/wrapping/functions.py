@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from qjax.integer.model import IntegerModel
 from qjax.recipe import Recipe
-from qjax.wrapping import calibration, calls, engines
+from qjax.serving.weight import is_packed
+from qjax.wrapping import calibration, calls, engines, serving
 from qjax.wrapping.arguments import Arguments, Signature, split
 from qjax.wrapping.calls import QuantizerState
 from qjax.wrapping.subject import Call, Changes, Example, Leaf, Path
@@ -82,13 +82,17 @@ class Transformed:
         )
         return WithSteps(params, calls.initial_steps(lifted.learned))
 
-    def convert(self, params: Any, state: QuantizerState) -> IntegerModel:
+    def convert(self, params: Any, state: QuantizerState | None = None) -> Any:
+        """A function of the other arguments alone, ready to ship: see `qjax.convert`."""
+        state = state or _state({})
+        if self.recipe.target == "xla":
+            return serving.convert_function(self, params, state.ranges)
         call, leaves, _ = self.prepare(params, Arguments())
         return engines.convert(call, leaves, state.ranges)
 
     def prepare(self, params: Any, arguments: Arguments) -> tuple[Call, list[Any], list[Any]]:
         params, steps = params if isinstance(params, WithSteps) else (params, {})
-        given, (leaves, tree) = split(arguments), jax.tree.flatten(params)
+        given, (leaves, tree) = split(arguments), jax.tree.flatten(params, is_packed)
         subject = _Function(self.function, tree, tuple(sorted(steps)))
         call = Call(subject, self.recipe, "__call__", given.signature, self.example)
         return call, leaves + jax.tree.leaves(steps) + given.keys, given.inputs

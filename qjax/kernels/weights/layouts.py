@@ -71,6 +71,7 @@ def as_matrix(q: QArray | PackedQArray, stack: Sequence[int], summed: Sequence[i
     )
 
 
+@functools.partial(jax.jit, static_argnums=(1, 2))
 def compact(q: QArray, stack: Sequence[int], summed: Sequence[int]) -> Matrix:
     """`as_matrix`, in as few bytes as the CPU's kernels can read."""
     m = as_matrix(q, stack, summed)

@@ -60,20 +60,15 @@ def real(x: Operand, dtype: DTypeLike) -> jax.Array:
 def times_matrix(
     x: jax.Array,
     m: Matrix,
-    summed: Axes,
-    batch: Axes,
-    columns: Sequence[int],
-    matrix_first: bool,
+    summed: Sequence[int],
+    batch: Sequence[int],
     multiply: Callable[[Any, Matrix], jax.Array] = matmul,
 ) -> jax.Array:
-    """A `dot_general` whose other operand is `m`, with free axes of the lengths `columns`."""
+    """The product, with the axes [*batch, *the free ones of x, outputs]."""
     free = [axis for axis in range(x.ndim) if axis not in (*batch, *summed)]
     rows = [x.shape[axis] for axis in free]
     x = x.transpose(*batch, *free, *summed).reshape(*m.stack, math.prod(rows), m.inputs)
-    y = multiply(x, m)
-    if matrix_first:
-        return y.mT.reshape(*m.stack, *columns, *rows)
-    return y.reshape(*m.stack, *rows, *columns)
+    return multiply(x, m).reshape(*m.stack, *rows, m.outputs)
 
 
 def partitioned_by_xla(function: Callable[..., Any], out_sharding: Any) -> Callable[..., Any]:
@@ -112,10 +107,10 @@ def _product(lhs: Any, rhs: Any, numbers: Numbers, dtype: Any, out_sharding: Any
         summed, batch = in_memory_order(numbers, side), numbers[1]
         m = as_matrix(operands[side], batch[side], summed[side])
         columns = np.delete(shapes[side], [*batch[side], *summed[side]]).tolist()
-        x = real(operands[1 - side], common)
-        return times_matrix(x, m, summed[1 - side], batch[1 - side], columns, not side).astype(
-            dtype
-        )
+        y = times_matrix(real(operands[1 - side], common), m, summed[1 - side], batch[1 - side])
+        place = y.ndim - 1 if side else len(m.stack)
+        y = jnp.moveaxis(y, -1, place).astype(dtype)
+        return y.reshape(*y.shape[:place], *columns, *y.shape[place + 1 :])
 
     return partitioned_by_xla(multiply, out_sharding or _result_sharding(operands, numbers))(
         *operands

@@ -1,0 +1,143 @@
+"""A converted model under a recipe for XLA: the user's own class, with packed weights."""
+
+import dataclasses
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import nnx
+
+from qjax.nnx.capture import Capture, apply_changes, enter_eval_mode, is_node
+from qjax.nnx.quantizer import ActivationRange
+from qjax.nnx.wrapped import method_names, prepare, quantizer_of
+from qjax.recipe import Recipe
+from qjax.serving.weight import PackedWeight, is_packed
+from qjax.wrapping import serving
+from qjax.wrapping.arguments import Arguments, Split, split
+from qjax.wrapping.engines import Ranges, computes_products
+from qjax.wrapping.subject import Call, Path
+
+
+class PackedParam(nnx.Variable):
+    """Holds a `PackedWeight`. Being no `nnx.Param`, optimizers leave it alone."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Original:
+    """A variable but for its value. Lifted transforms in the model's code go by its type."""
+
+    kind: type
+    metadata: dict[str, Any] = dataclasses.field(hash=False)
+
+
+class Conversion(nnx.Module):
+    """What a converted model keeps under `qjax`."""
+
+    def __init__(
+        self, float_class: type, recipe: Recipe, paths: frozenset[str], ranges: Ranges
+    ) -> None:
+        self.float_class, self.recipe, self.paths = map(nnx.static, (float_class, recipe, paths))
+        self.ranges = nnx.data({name: ActivationRange(x) for name, x in ranges.items()})
+
+    def read(self) -> Ranges:
+        return {name: variable.get_value() for name, variable in self.ranges.items()}
+
+
+def convert(model: Any) -> Any:
+    own, twin = quantizer_of(model), nnx.clone(model)
+    enter_eval_mode(twin)
+    calls = [
+        prepare(twin, example.method, split(serving.arguments_of(example, nnx.Rngs), is_node))
+        for example in (own.setup.example, *own.setup.others)
+    ]
+    subject: Any = calls[0][0].subject
+    variables = dict(nnx.to_flat_state(nnx.state([twin])))
+    holders = [variables.get(leaf.path.parts) for leaf in subject.leaves()]
+    adapters = [i for i, x in enumerate(holders) if isinstance(x, nnx.LoRAParam)]
+    unfit = [i for i, x in enumerate(holders) if not _holds_one_array(x)]
+    leaves, ranges = serving.convert(calls, own.read().ranges, adapters, unfit)
+    new = dict(zip(subject.paths, subject.tree.unflatten(leaves), strict=True))
+    object.__setattr__(twin, "__class__", own.setup.float_class)
+    del twin.qjax
+    return assembled(twin, lambda path, _: value_of(new[0, *path]), own.setup.recipe, ranges)
+
+
+def value_of(variable: Any) -> Any:
+    return variable.get_raw_value() if isinstance(variable, nnx.Variable) else variable
+
+
+def assembled(
+    model: nnx.Module, value_at: Callable[[tuple, Any], Any], recipe: Recipe, ranges: Ranges
+) -> Any:
+    """A converted twin of a float model, in eval mode. `value_at` takes a path and a variable."""
+    graphdef, state = nnx.split(model)
+    flat = []
+    for path, old in nnx.to_flat_state(state):
+        if not isinstance(old, nnx.Variable):
+            flat.append((path, value_at(path, old)))
+        elif is_packed(new := value_at(path, old)):
+            flat.append((path, PackedParam(new, original=_Original(type(old), old.get_metadata()))))
+        else:
+            flat.append((path, type(old).from_metadata(new, old.get_metadata())))
+    twin: Any = nnx.merge(graphdef, nnx.from_flat_state(flat))
+    enter_eval_mode(twin)
+    is_pytree = not jax.tree_util.all_leaves([twin])
+    object.__setattr__(twin, "__class__", _converted_class(type(model), is_pytree))
+    paths = frozenset(str(Path((0, *path))) for path, _ in flat)
+    twin.qjax = Conversion(type(model), recipe, paths, ranges)
+    return twin
+
+
+def _prepare(model: Any, method: str, given: Split) -> serving.Prepared:
+    graphdef, state = nnx.split([model, *given.nodes])
+    flat = list(nnx.to_flat_state(state))
+    leaves, tree = jax.tree.flatten([_as_it_was(variable) for _, variable in flat], is_packed)
+    subject = Capture(model.qjax.float_class, graphdef, tuple(path for path, _ in flat), tree)
+    call = Call(subject, model.qjax.recipe, method, given.signature, None)
+    return call, leaves + given.keys, given.inputs
+
+
+def _as_it_was(variable: Any) -> Any:
+    if not isinstance(variable, PackedParam):
+        return variable
+    original = variable.get_metadata("original")
+    return original.kind.from_metadata(variable.get_raw_value(), original.metadata)
+
+
+@functools.cache
+def _converted_class(float_class: type, is_pytree: bool) -> type:
+    members = {name: _served(name) for name in method_names(float_class)}
+    return types.new_class(
+        f"Converted{float_class.__name__}",
+        (float_class,),
+        {"pytree": is_pytree},
+        lambda namespace: namespace.update(members, __module__=float_class.__module__),
+    )
+
+
+def _served(name: str) -> Callable[..., Any]:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        own, given = self.qjax, split(Arguments(*args, **kwargs), is_node)
+        call, state, inputs = _prepare(self, name, given)
+        if not (
+            inputs or computes_products(call, [*map(_stand_in, state)])
+        ):  # It sets up a cache, say.
+            plain = inspect.getattr_static(own.float_class, name)
+            return plain.__get__(self, own.float_class)(*args, **kwargs)
+        output, changes = serving.run(call, own.paths, state, inputs, own.read())
+        apply_changes([self, *given.nodes], changes)
+        return output
+
+    method.__name__ = name
+    return method
+
+
+def _stand_in(x: Any) -> Any:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype) if isinstance(x, PackedWeight) else x
+
+
+def _holds_one_array(x: Any) -> bool:
+    return isinstance(x, nnx.Variable) and hasattr(x.get_raw_value(), "shape")

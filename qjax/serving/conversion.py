@@ -1,0 +1,93 @@
+"""Replacing the parameters that a model quantizes by their codes."""
+
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from qjax.kernels.weights import layouts
+from qjax.kernels.weights.matrix import Matrix
+from qjax.serving import placement, views
+from qjax.serving.engine import ServingEngine
+from qjax.serving.uses import Use
+from qjax.serving.weight import Form, PackedWeight
+from qjax.xla.sites import Site
+
+Ranges = Mapping[str, jax.Array]
+
+
+def pack_state(
+    engines: Sequence[ServingEngine],
+    state: Sequence[Any],
+    paths: Sequence[str],
+    ranges: Ranges,
+    adapters: Collection[int] = (),
+) -> dict[int, PackedWeight]:
+    """By leaf, what the calls that `engines` describe quantize. `adapters` stay trainable."""
+    found: dict[int, dict[Form, tuple[ServingEngine, Site]]] = {}
+    in_float: set[int] = set()
+    changing = set().union(*(engine.uses.changing for engine in engines))
+    for engine in engines:
+        in_float |= engine.uses.others.keys()
+        for site in engine.xla.sites:
+            use, form = engine.uses.by_site.get(site), engine.form_at(site)
+            if use and form and use.view.leaf not in (*changing, *adapters):
+                found.setdefault(use.view.leaf, {}).setdefault(form, (engine, site))
+                continue
+            in_float |= {use.view.leaf} if use else set()
+            _warn_if_quantized(engine, site, adapters)
+
+    def packed(leaf: int, forms: dict[Form, tuple[ServingEngine, Site]]) -> PackedWeight:
+        x, sharding = state[leaf], placement.sharding_of(state[leaf])
+        matrices = []
+        for form, (engine, site) in forms.items():
+            with placement.automatic(sharding):
+                m = _matrices(engine, site, *jax.tree.map(placement.left_to_xla, (x, dict(ranges))))
+            matrices.append(placement.placed(m, form, x.shape, sharding))
+        values = jnp.array(x) if leaf in in_float else None
+        dtype = np.dtype(jax.dtypes.canonicalize_dtype(x.dtype))
+        return PackedWeight(tuple(matrices), values, tuple(forms), paths[leaf], x.shape, dtype)
+
+    return {leaf: packed(leaf, forms) for leaf, forms in found.items()}
+
+
+def _matrices(engine: ServingEngine, site: Site, parameter: jax.Array, ranges: Ranges) -> Matrix:
+    """Layer by layer, each from the very operand that the wrapped model quantizes."""
+    use = engine.uses.by_site[site]
+    picks = use.view.picks
+    operands = views.arranged(parameter, (*(pick.walk for pick in picks), *use.view.axes))
+    stack = operands.shape[: len(picks)]
+
+    def matrix(index: tuple[int, ...]) -> Matrix:
+        x = operands[index]
+        for dtype in (*use.view.casts, site.operands[use.position].dtype):
+            x = x.astype(dtype)
+        q = engine.quantized(site, use.position, x, ranges, _layer(site, use, index))
+        return layouts.compact(q, use.own_batch, use.roles.summed)
+
+    layers = [matrix(index) for index in np.ndindex(stack)]
+    if not stack:
+        return layers[0]
+    return jax.tree.map(lambda *xs: jnp.stack(xs).reshape(*stack, *xs[0].shape), *layers)
+
+
+def _layer(site: Site, use: Use, index: tuple[int, ...]) -> tuple[int, ...]:
+    """The place in the site's scans at which the picks have these values."""
+    scans = {pick.index: i for pick, i in zip(use.view.picks, index, strict=True)}
+    return tuple(scans.get(views.Scanned(depth), 0) for depth in range(len(site.stack)))
+
+
+def _warn_if_quantized(engine: ServingEngine, site: Site, adapters: Collection[int]) -> None:
+    for rounding in engine.xla.roundings[site]:
+        leaves = site.operands[rounding.position].leaves
+        if leaves and leaves.isdisjoint(adapters):
+            through = min(filter(None, map(engine.uses.others.get, leaves)), default=None)
+            reason = f"passes through `{through}`" if through else "is no fixed parameter"
+            warnings.warn(
+                f"The weight of {site.name!r} {reason}, so it stays float in memory and is "
+                "quantized in each call.",
+                stacklevel=6,
+            )
