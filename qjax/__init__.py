@@ -2,12 +2,13 @@
 
 from qjax import fixed_point, fp8, interop, linen, lut, nnx
 from qjax.errors import FileFormatError, NotCalibratedError, RecipeError, UnsupportedOpError
-from qjax.files import export, load, read_constants
+from qjax.files import read_constants
 from qjax.integer.model import IntegerModel
 from qjax.nnx.report import report
 from qjax.nnx.verbs import calibrate, convert, wrap
 from qjax.numerics import QArray, Spec, dequantize, fake_quant, learned_fake_quant, pack, quantize
 from qjax.recipe import Recipe
+from qjax.saving import export, load
 from qjax.verification import verify
 from qjax.wrapping.arguments import Arguments
 from qjax.wrapping.functions import transform

@@ -1,27 +1,34 @@
 """The `qjax` command."""
 
+import collections
+import enum
 import io
+import math
 import pathlib
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any
 
 import jax
 import numpy as np
 import typer
 from rich.console import Console
+from rich.progress import track
 from rich.table import Table
 from rich.text import Text
 
 from qjax import files, runtimes, verification
 from qjax.errors import UnsupportedOpError
+from qjax.files.checkpoints import quantize_checkpoint
+from qjax.files.checkpoints.choice import Choice
 from qjax.integer import ops
 from qjax.integer.graph import tensor_shapes
 from qjax.integer.model import IntegerModel
+from qjax.recipe import Recipe
 from qjax.reporting.wording import printable
 
 app = typer.Typer(
-    help="Look into, convert, run and check integer models.",
+    help="Look into, convert, run and check integer models, and quantize checkpoints.",
     no_args_is_help=True,
     add_completion=False,
 )
@@ -127,6 +134,55 @@ def verify(
         if not runtime.is_installed():
             print(f"{runtime.name} is not installed: {runtime.how_to_install}")
     raise typer.Exit(int(not results or any(r.differing or r.error for r in results)))
+
+
+class Layout(enum.StrEnum):
+    QJAX = "qjax"
+    COMPRESSED_TENSORS = "compressed-tensors"
+
+
+@app.command()
+def quantize(
+    source: Annotated[str, typer.Argument(help="A .safetensors file, a folder or a Hub name.")],
+    destination: Annotated[pathlib.Path, typer.Argument(help="A file or folder: see --layout.")],
+    recipe: Annotated[str, typer.Option(help="A preset or a YAML file.")] = "w4",
+    layout: Annotated[
+        Layout,
+        typer.Option(
+            case_sensitive=False,
+            help="A .safetensors file for qjax.load, or a folder for Transformers and vLLM.",
+        ),
+    ] = Layout.QJAX,
+) -> None:
+    """Quantize the weights of a float checkpoint, one tensor at a time."""
+    console = Console(stderr=True)
+
+    def shown(choices: Sequence[Choice]) -> Iterator[Choice]:
+        if console.is_terminal:
+            yield from track(choices, "Quantizing", console=console, transient=True)
+            return
+        for done, choice in enumerate(choices, 1):  # In a log, a line for each tenth.
+            yield choice
+            if done * 10 // len(choices) > (done - 1) * 10 // len(choices):
+                print(f"Quantizing: {done} of {len(choices)} tensors", file=sys.stderr)
+
+    for_pytorch = layout is Layout.COMPRESSED_TENSORS
+    choices = quantize_checkpoint(source, destination, Recipe.load(recipe), for_pytorch, shown)
+    groups = collections.defaultdict(list)
+    for choice in choices:
+        if choice.weights:
+            size = choice.spec().block_size
+            by = f"in blocks of {size}" if size else f"by {choice.weights.by}"
+            groups[f"{choice.weights.format} {by}"].append(choice)
+        else:
+            groups[f"as it was: {choice.reason or 'no matrix'}"].append(choice)
+    rows = [
+        (how, len(own), f"{sum(math.prod(c.shape) for c in own):,}", own[0].name)
+        for how, own in groups.items()
+    ]
+    _print_table(("Stored", "Tensors", "Elements", "Such as"), rows)
+    written = destination / "model.safetensors" if for_pytorch else destination
+    print(f"Wrote {destination}: {written.stat().st_size / 1e6:,.1f} MB.")
 
 
 def main() -> None:

@@ -5,6 +5,8 @@ Each format is the module of this package that has its suffix for a name, import
   SUPPORT: the ops that it can hold, each with its constraints in words, if any.
   decode(path), if it can be read.
   inexact(model), if some imported ops can come out differently in it.
+
+Packed weights have a format of their own, in `packed`.
 """
 
 import contextlib
@@ -13,7 +15,7 @@ import os
 import pathlib
 import types
 import uuid
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from qjax.errors import FileFormatError
 from qjax.files.constant import StoredConstant
@@ -31,12 +33,7 @@ def export(
     batch_size: int | None = None,
     target: str | None = None,
 ) -> None:
-    """Writes `model` in the format of the path's suffix, whole or not at all.
-
-    Args:
-      batch_size: the length of the inputs' first axis in the file. By default the example's.
-      target: an NPU, such as "ethos-u55". It is an error if an op would not run on it.
-    """
+    """`qjax.export`, for an integer model."""
     if not isinstance(model, IntegerModel):
         raise TypeError(
             f"export takes the model that qjax.convert returned; got {type(model).__name__}. "
@@ -55,16 +52,16 @@ def export(
 
 
 def load(path: str | os.PathLike[str]) -> IntegerModel:
-    """Reads a .safetensors file that `export` wrote, or any tool's int8 .tflite file."""
+    """`qjax.load`, for an integer model."""
     path = pathlib.Path(path)
-    with _naming(path):
+    with naming(path):
         return format_module(path.suffix.lower(), READABLE).decode(path)
 
 
 def read_constants(path: str | os.PathLike[str]) -> dict[str, StoredConstant]:
     """The numeric constants of any .tflite file by name, whether or not `load` can run it."""
     path = pathlib.Path(path)
-    with _naming(path):
+    with naming(path):
         return format_module(path.suffix.lower(), [".tflite"]).read_constants(path)
 
 
@@ -77,7 +74,7 @@ def inexact(model: IntegerModel, suffix: str) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def _naming(path: pathlib.Path) -> Iterator[None]:
+def naming(path: pathlib.Path) -> Iterator[None]:
     try:
         yield
     except FileFormatError as error:
@@ -89,7 +86,7 @@ def format_module(suffix: str, choices: Collection[str] = WRITABLE) -> types.Mod
     return importlib.import_module(suffix, __name__)
 
 
-def write_atomically(files: Mapping[pathlib.Path, bytes | bytearray]) -> None:
+def write_atomically(files: Mapping[pathlib.Path, bytes | bytearray | Iterable[bytes]]) -> None:
     """No file is replaced before all are written in full."""
     partials = {}
     try:
@@ -103,7 +100,7 @@ def write_atomically(files: Mapping[pathlib.Path, bytes | bytearray]) -> None:
                 raise IsADirectoryError(f"Cannot write {path}: it is a folder.")
             partials[target] = target.with_name(f".{uuid.uuid4().hex}.partial")
             with partials[target].open("xb") as file:
-                file.write(contents)
+                file.writelines([contents] if isinstance(contents, bytes | bytearray) else contents)
                 file.flush()
                 os.fsync(file.fileno())
         for target, partial in partials.items():

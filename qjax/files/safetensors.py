@@ -13,6 +13,7 @@ import pydantic
 import safetensors.numpy
 
 from qjax.errors import FileFormatError
+from qjax.files import packed
 from qjax.integer import ops
 from qjax.integer.graph import Graph, Node, Port, Quantization, tensor_shapes
 from qjax.integer.grid import Grid
@@ -75,6 +76,11 @@ def decode(path: pathlib.Path) -> IntegerModel:
 
 
 def _read_document(metadata: Mapping[str, str]) -> dict[str, Any]:
+    if packed.KEY in metadata:
+        raise FileFormatError(
+            "it holds packed weights and no code. Give the float model, which may be abstract: "
+            "qjax.load(path, model)."
+        )
     if _KEY not in metadata:
         raise FileFormatError("it holds no qjax graph. Only files from qjax.export can be loaded.")
     if len(metadata[_KEY]) > MAX_GRAPH_BYTES + 100:

@@ -10,6 +10,7 @@ from flax import traverse_util
 from flax.core.scope import in_filter
 
 from qjax.linen.wrapped import as_class, prepare, prepare_freely, quantizer_state, setup_of
+from qjax.recipe import Recipe
 from qjax.wrapping import serving
 from qjax.wrapping.arguments import Arguments
 from qjax.wrapping.engines import Ranges
@@ -23,6 +24,10 @@ class ConvertedModule:
     variables: dict[str, Any]
     ranges: Ranges
     module: nn.Module = dataclasses.field(metadata={"static": True})
+
+    @property
+    def recipe(self) -> Recipe:
+        return setup_of(self.module).recipe
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """`apply`, with no further variables."""

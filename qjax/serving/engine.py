@@ -15,7 +15,7 @@ from qjax.recipe import Recipe
 from qjax.serving import moves, products
 from qjax.serving.uses import PICK, find_uses
 from qjax.serving.views import Scanned, View, whole
-from qjax.serving.weight import Form, PackedWeight, is_packed
+from qjax.serving.weight import Form, PackedWeight, form_of, is_packed
 from qjax.tracing import nesting
 from qjax.xla import products as xp
 from qjax.xla.engine import XlaEngine
@@ -92,10 +92,9 @@ class ServingEngine:
             use.view.gathered and (spec.axis is None or spec.format == "nvfp4")
         ):
             return None  # With one scale for all that it gathers, the codes depend on the inputs.
-        format: Any = self._recipe.rule_for(site.name, site.kind).weights  # type: ignore[union-attr]
-        last = site.operands[use.position].shape[use.roles.summed[-1]]
-        rounding = (format.model_dump_json(exclude_defaults=True), str(last), *use.view.casts)
-        return Form(use.axes, " ".join(rounding), False)
+        rule: Any = self._recipe.rule_for(site.name, site.kind)
+        length = site.operands[use.position].shape[use.roles.summed[-1]]
+        return form_of(use.axes, rule.weights, length, use.view.casts, rule.activations)
 
     def quantized(
         self, site: Site, position: int, x: jax.Array, ranges: Ranges, layer: tuple[int, ...]

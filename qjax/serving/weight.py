@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from qjax.kernels.weights.matrix import Matrix
 from qjax.kernels.weights.products import partitioned_by_xla
+from qjax.recipe import Format
 from qjax.serving import views
 from qjax.serving.views import Walk
 
@@ -20,7 +21,7 @@ class Form(NamedTuple):
     Attributes:
       axes: of the parameter as a stack of matrices: [*stack, inputs, outputs].
       rounding: tells it from other forms with the same axes.
-      meets_codes: whether the activations that it multiplies are quantized too.
+      meets_codes: whether it meets 8-bit activations, in a matmul on the codes of both.
     """
 
     axes: tuple[Walk, ...]
@@ -82,6 +83,22 @@ class PackedWeight:
                 spec[axis] = name
         restore = functools.partial(_restored, axes=axes, shape=self.shape)
         return partitioned_by_xla(restore, sharding.update(spec=jax.P(*spec)))(m).astype(self.dtype)
+
+
+def form_of(
+    axes: tuple[Walk, ...],
+    weights: Format,
+    blocked_length: int,
+    casts: tuple[str, ...],
+    activations: Format | None,
+) -> Form:
+    """For a weight that was rounded to the dtypes `casts`, and has blocks along such an axis."""
+    rounding = (weights.model_dump_json(exclude_defaults=True), str(blocked_length), *casts)
+    in_bytes = all(
+        format and format.format in ("int8", "e4m3", "e5m2") and format.by != "block"
+        for format in (weights, activations)
+    )
+    return Form(axes, " ".join(rounding), in_bytes)
 
 
 def is_packed(x: Any) -> bool:

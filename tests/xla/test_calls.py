@@ -145,8 +145,6 @@ def test_presets_need_no_calibration_and_add_no_state(preset):
     assert y.dtype == jnp.bfloat16
     assert 0 < relative_error(y, model(X)) < 0.2
     assert len(jax.tree.leaves(nnx.state(wrapped))) == 2
-    with pytest.raises(qjax.RecipeError, match="target: integer"):
-        qjax.convert(wrapped)
 
 
 def test_static_ranges_need_calibration_in_eval_mode():

@@ -1,0 +1,100 @@
+"""What each tensor of a checkpoint is, by its name and rank, and what a recipe makes of it."""
+
+import math
+import re
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from qjax.errors import RecipeError
+from qjax.files.checkpoints.source import Checkpoint
+from qjax.numerics import Spec
+from qjax.recipe import Format, Recipe
+from qjax.tracing.naming import layer_name
+
+_TABLE = re.compile(r".*emb.*|wte|wpe|shared|relative_attention_bias", re.IGNORECASE)
+# Transformers' Conv1D is a dense layer that keeps its weight as Flax does.
+_CONV1D = ("c_attn", "q_attn", "c_proj", "c_fc")
+_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
+
+
+class Choice(NamedTuple):
+    """Attributes:
+    outputs: the axis that a scale by channel runs along.
+    summed: the others. Blocks run along the last of them.
+    reason: why a matrix stays float.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    kind: str = ""
+    outputs: int = 0
+    summed: tuple[int, ...] = ()
+    weights: Format | None = None
+    activations: Format | None = None
+    reason: str = ""
+
+    @property
+    def path(self) -> str:
+        return self.name.replace(".", "/").removeprefix("params/")
+
+    @property
+    def layer(self) -> str:
+        return layer_name([self.path]) or self.path
+
+    def spec(self) -> Spec:
+        format = self.weights or Format()
+        axis = {"tensor": None, "channel": self.outputs, "block": self.summed[-1]}[format.by]
+        return format.spec(axis, format.block_size)
+
+    def in_float(self, reason: str) -> "Choice":
+        return self._replace(weights=None, activations=None, reason=reason)
+
+
+def choose(checkpoint: Checkpoint, recipe: Recipe) -> list[Choice]:
+    if recipe.target != "xla" or any(map(_needs_data, recipe.rules)):
+        raise RecipeError(
+            "This recipe needs calibration, and so the model: use qjax.wrap. A checkpoint alone "
+            "takes recipes such as w8, w4, nf4, mxfp4 and int8-dynamic."
+        )
+    found = [_recognized(checkpoint, name) for name in sorted(checkpoint.shapes)]
+    recipe.check_all_rules_apply({choice.layer: choice.kind for choice in found if choice.kind})
+
+    def ruled(choice: Choice) -> Choice:
+        rule = recipe.rule_for(choice.layer, choice.kind)
+        if rule and rule.weights:
+            return choice._replace(weights=rule.weights, activations=rule.activations)
+        return choice.in_float(f"no rule quantizes this {choice.kind} layer")
+
+    return [ruled(choice) if choice.kind else choice for choice in found]
+
+
+def _needs_data(rule: object) -> bool:
+    return getattr(getattr(rule, "activations", None), "static", False)
+
+
+def _recognized(checkpoint: Checkpoint, name: str) -> Choice:
+    shape, dtype = checkpoint.shapes[name], checkpoint.dtypes[name]
+    choice, rank = Choice(name, shape), len(shape)
+    if rank < 2 or not math.prod(shape) or not jnp.issubdtype(dtype, jnp.floating):
+        return choice
+    if dtype.itemsize == 1:
+        raise ValueError(f"{name!r} is {dtype}: the checkpoint is quantized already.")
+    *_, module, leaf = ["", *choice.path.split("/")]
+    model_type = checkpoint.config.get("model_type")
+    if rank == 2 and (leaf == "embedding" or (leaf == "weight" and _TABLE.fullmatch(module))):
+        kind, outputs, summed = "embedding", 0, (1,)
+    elif leaf == "kernel" and rank in (2, 4):
+        kind, outputs, summed = "dense" if rank == 2 else "conv", rank - 1, tuple(range(rank - 1))
+    elif leaf == "weight" and rank == 2 and module in _CONV1D and model_type in _CONV1D_MODELS:
+        kind, outputs, summed = "dense", 1, (0,)
+    elif leaf == "weight" and rank == 2 and module in _CONV1D and model_type is None:
+        raise ValueError(
+            f"Whether {name!r} is [inputs, outputs], as in GPT-2, or the reverse depends on the "
+            "model. Put its config.json beside the checkpoint."
+        )
+    elif leaf == "weight" and rank in (2, 4):
+        kind, outputs, summed = "dense" if rank == 2 else "conv", 0, (*range(2, rank), 1)
+    else:
+        return choice.in_float("only the model can tell how its axes are used")
+    return choice._replace(kind=kind, outputs=outputs, summed=summed)
