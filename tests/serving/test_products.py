@@ -32,7 +32,7 @@ def assert_close(found, wanted, tolerance=3e-6):
 @pytest.mark.parametrize(
     ("equation", "numbers", "shapes", "spec", "packed"),
     [
-        ("mk,kn->mn", PLAIN, [(1, 320), (320, 70)], W4, False),
+        ("mk,kn->mn", PLAIN, [(1, 320), (320, 70)], W4, True),
         ("mk,kn->mn", PLAIN, [(9, 45), (45, 70)], Spec("int3", (0, 1), (8, 16)), True),
         ("mk,kn->mn", PLAIN, [(2, 32), (32, 5)], Spec("uint8", 0), False),
         ("mk,nk->mn", (((1,), (1,)), ((), ())), [(3, 64), (70, 64)], Spec("nvfp4"), True),

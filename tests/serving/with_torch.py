@@ -28,7 +28,7 @@ def fixture(path):
             scheme.weights = preset_name_to_scheme("W8A8", ["Linear"]).weights
         groups = weight.reshape(10, -1, scheme.weights.group_size or 256)
         scale, zero_point = calculate_qparams(groups.amin(2), groups.amax(2), scheme.weights)
-        # The scales are the writer's to choose. For symmetric formats, qjax's are not the library's.
+        # The scales are the writer's to choose, and qjax's symmetric ones are not the library's.
         if preset == "mxfp4":
             scale = 2 ** (groups.abs().amax(2).log2().floor() - 2)
         elif scheme.weights.symmetric:

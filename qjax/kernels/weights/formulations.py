@@ -25,13 +25,22 @@ _FEWEST_TILES, _TILE_STEP = 4, 16
 def dot(x: jax.Array, m: Matrix, transposed: bool = False) -> jax.Array:
     """By way of the whole float matrix. `transposed` takes [rows, N] to [rows, K]."""
     numbers = (((1,), (int(m.by_output != transposed),)), ((), ()))
-    weights = m.dequantized().astype(x.dtype)
-    return lax.dot_general(x, weights, numbers, preferred_element_type=jnp.float32)
+
+    def times(x: jax.Array, weights: jax.Array) -> jax.Array:
+        return lax.dot_general(x, weights.astype(x.dtype), numbers, None, jnp.float32)
+
+    if m.by_output and m.per_word > 1 and m.group % m.per_word == 0 and not transposed:
+        # Interleaving the codes of a word along the last axis would not vectorize.
+        planes = [times(x[:, i :: m.per_word], m.plane(i)) for i in range(m.per_word)]
+        return functools.reduce(lax.add, planes)
+    return times(x, m.dequantized())
 
 
 def run_length(m: Matrix) -> int | None:
     """How many inputs `unrolled` takes at once, if it can take this matrix."""
-    longest = _WORD_RUN if m.per_word > 1 and m.element.is_integer else _CODE_RUN
+    longest = _WORD_RUN if m.per_word > 1 else _CODE_RUN
+    if m.element.bits == 4 and not m.element.is_integer:
+        longest = _SHORTEST_RUN  # With more lookups in it, LLVM leaves the loop scalar.
     run = math.gcd(m.group, m.inputs, longest)
     return None if m.by_output or run < max(m.per_word, _SHORTEST_RUN) else run
 

@@ -25,6 +25,26 @@ def shape_of(q: jax.Array | QArray | PackedQArray) -> tuple[int, ...]:
     return () if q.length is None else (*q.data.shape[:-1], q.length)
 
 
+def nibble_planes(q: QArray | PackedQArray) -> list[QArray]:
+    """The even and the odd entries of the last axis, if those share bytes and no blocks."""
+    shape, element = shape_of(q), q.spec.element
+    if isinstance(q, QArray) or element.bits != 4 or not shape or shape[-1] % 2:
+        return []
+    if (q.spec.block_shape(shape)[-1] or 1) > 1:
+        return []
+    whole = q.unpack()  # For its scales. Its codes are dead code.
+
+    def plane(index: int) -> QArray:
+        scale, zero_point = (
+            x[..., index::2] if x.shape[-1:] == shape[-1:] else x
+            for x in (whole.scale, whole.zero_point)
+        )
+        codes = words.codes(q.data, 4 * index, element)
+        return dataclasses.replace(whole, codes=codes, scale=scale, zero_point=zero_point)
+
+    return [plane(0), plane(1)]
+
+
 def as_matrix(q: QArray | PackedQArray, stack: Sequence[int], summed: Sequence[int]) -> Matrix:
     """`q` with the axes `summed` as inputs, in that order. Its codes move only if they must."""
     shape, element = shape_of(q), q.spec.element

@@ -32,7 +32,7 @@ def matmul(x: jax.Array, m: Matrix) -> jax.Array:
 
 def _on_cpu(x: jax.Array, m: Matrix, transposed: bool, whole: bool) -> jax.Array:
     # A loop over tiles would gather a sharded matrix.
-    most = _UNROLLED_ROWS if m.element.is_integer else 1
+    most = _UNROLLED_ROWS if m.element.is_integer else _UNROLLED_ROWS // 2
     most = most if whole else _UNROLLED_ROWS_WITHOUT_LOOPS
     if not transposed and len(x) <= most and (run := formulations.run_length(m)):
         return formulations.unrolled(x, m, run)

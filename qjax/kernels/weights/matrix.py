@@ -75,19 +75,12 @@ class Matrix:
         """One for each element, in the format's own dtype, and laid out as `data`."""
         if self.per_word == 1:
             return self.data.astype(self.element.dtype)
-        codes = self._unpacked(words.integers)
-        if jnp.issubdtype(self.element.dtype, jnp.floating):
-            return lax.bitcast_convert_type(codes.astype(jnp.uint4), self.element.dtype)
-        return codes.astype(self.element.dtype)
+        return self._unpacked(words.codes)
 
     def steps(self) -> jax.Array:
         """The float32 values of the codes less their zero points, laid out as `data`."""
-        if self.per_word > 1:
-            values = self._unpacked(words.values)
-        elif self.format == "nf4":
-            values = words.values(self.data, 0, self.element)
-        else:
-            values = self.element.decode(self.data)
+        is_packed = self.per_word > 1
+        values = self._unpacked(words.values) if is_packed else self.element.decode(self.data)
         if self.zero_point is None:
             return values
         return values - self._spread(self.zero_point.astype(jnp.float32))
@@ -96,14 +89,21 @@ class Matrix:
         """In float32, laid out as `data`."""
         return self.steps() * self._spread(self.scale)
 
+    def plane(self, index: int) -> jax.Array:
+        """`dequantized`, for the inputs at one place in their words, which no group's end cuts."""
+        values = words.values(self.data, index * words.field_bits(self.element), self.element)
+        if self.zero_point is not None:
+            values -= self._spread(self.zero_point.astype(jnp.float32), self.per_word)
+        return values * self._spread(self.scale, self.per_word)
+
     def by_run(self, per_group: jax.Array, length: int) -> jax.Array:
         """Scales or zero points for each run of `length` inputs, which no group's end may cut."""
         if per_group.shape[-2] == 1:
             return per_group
         return repeated(per_group, -2, self.group // length, self.inputs // length)
 
-    def _spread(self, per_group: jax.Array) -> jax.Array:
-        spread = self.by_run(per_group, 1)
+    def _spread(self, per_group: jax.Array, length: int = 1) -> jax.Array:
+        spread = self.by_run(per_group, length)
         return spread.mT if self.by_output else spread
 
     def _unpacked(self, read: Any) -> jax.Array:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from qjax.kernels.weights.layouts import as_matrix, shape_of
+from qjax.kernels.weights.layouts import as_matrix, nibble_planes, shape_of
 from qjax.kernels.weights.matmul import matmul
 from qjax.kernels.weights.matrix import Matrix
 from qjax.numerics import PackedQArray, QArray, dequantize
@@ -105,10 +105,17 @@ def _product(lhs: Any, rhs: Any, numbers: Numbers, dtype: Any, out_sharding: Any
         if not (sizes[side] and numbers[0][0] and all(map(math.prod, shapes))):
             return lax.dot_general(*(real(x, common) for x in operands), numbers, None, dtype)
         summed, batch = in_memory_order(numbers, side), numbers[1]
-        m = as_matrix(operands[side], batch[side], summed[side])
+        weights, x = operands[side], real(operands[1 - side], common)
         columns = np.delete(shapes[side], [*batch[side], *summed[side]]).tolist()
-        y = times_matrix(real(operands[1 - side], common), m, summed[1 - side], batch[1 - side])
-        place = y.ndim - 1 if side else len(m.stack)
+        last_is_free = len(shapes[side]) - 1 not in (*batch[side], *summed[side])
+        results = [
+            times_matrix(
+                x, as_matrix(q, batch[side], summed[side]), summed[1 - side], batch[1 - side]
+            )
+            for q in (nibble_planes(weights) if last_is_free else []) or [weights]
+        ]
+        y = jnp.stack(results, -1).reshape(*results[0].shape[:-1], -1)
+        place = y.ndim - 1 if side else len(batch[0])
         y = jnp.moveaxis(y, -1, place).astype(dtype)
         return y.reshape(*y.shape[:place], *columns, *y.shape[place + 1 :])
 

@@ -8,11 +8,9 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from qjax.numerics.exact import MANTISSA_BITS, from_bits, to_bits
 from qjax.numerics.formats import Codebook, Format
 
 WORD_BITS = 32
-_HALF = 126 << MANTISSA_BITS  # The bits of 0.5.
 
 
 def field_bits(element: Format) -> int:
@@ -38,7 +36,7 @@ def to_words(codes: jax.Array, element: Format) -> jax.Array:
     return functools.reduce(lax.bitwise_or, fields)
 
 
-def integers(words: jax.Array, shift: ArrayLike, element: Format) -> jax.Array:
+def _integers(words: jax.Array, shift: ArrayLike, element: Format) -> jax.Array:
     """The codes that start `shift` bits into `words`, in int32. A minifloat's are its bits."""
     words, bits = words.astype(jnp.int32), field_bits(element)
     if element.is_integer and element.min < 0:
@@ -46,23 +44,23 @@ def integers(words: jax.Array, shift: ArrayLike, element: Format) -> jax.Array:
     return (words >> shift) & (2**bits - 1)
 
 
+def codes(words: jax.Array, shift: ArrayLike, element: Format) -> jax.Array:
+    """Those codes in the format's own dtype."""
+    fields = _integers(words, shift, element)
+    if jnp.issubdtype(element.dtype, jnp.floating):
+        return lax.bitcast_convert_type(fields.astype(jnp.uint4), element.dtype)
+    return fields.astype(element.dtype)
+
+
 def values(words: jax.Array, shift: ArrayLike, element: Format) -> jax.Array:
     """The float32 grid values of those codes."""
-    codes = integers(words, shift, element)
+    fields = _integers(words, shift, element)
     if element.is_integer:
-        return codes.astype(jnp.float32)
-    if isinstance(element, Codebook):
-        # A tree of selects, since a gather does not vectorize.
-        levels: list[ArrayLike] = [np.float32(level) for level in element.levels]
-        for bit in range(element.bits):
-            is_set = codes << (WORD_BITS - 1 - bit) < 0
-            pairs = zip(levels[::2], levels[1::2], strict=True)
-            levels = [jnp.where(is_set, odd, even) for even, odd in pairs]
-        return jnp.asarray(levels[0])
-    # E2M1's bits under the exponent of 0.5 are right from 1 up, and give 0.5 and 0.75 below.
-    normal = from_bits(((codes & 7) << (MANTISSA_BITS - 1)) + _HALF)
-    magnitude = lax.min(to_bits(normal), to_bits(2 * normal - 1))
-    return from_bits(magnitude | (codes >> 3 << (WORD_BITS - 1)))
+        return fields.astype(jnp.float32)
+    # On a CPU, this beats both a tree of selects and arithmetic on the bits.
+    every_code = np.arange(2**element.bits, dtype=np.uint8).view(element.dtype)
+    table = element.levels if isinstance(element, Codebook) else every_code
+    return jnp.asarray(np.asarray(table, np.float32)).at[fields].get(mode="promise_in_bounds")
 
 
 def scaled_values(words: jax.Array, shift: int, element: Format) -> tuple[jax.Array, float]:
