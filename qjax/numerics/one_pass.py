@@ -26,7 +26,7 @@ _LARGEST = 2**31 - 1  # The kernel's indices are int32.
 def prefer_kernel(x: jax.Array, plain: jax.Array, spec: Spec) -> jax.Array:
     """`plain`, which is `x` fake-quantized in its own range, by the faster of two routes."""
     known = all(isinstance(size, int) for size in x.shape)
-    if not (known and x.size >= _SMALLEST and _on_hopper()):
+    if not (known and x.size >= _SMALLEST and on_hopper()):
         return plain
     length = _run_length(spec, x.shape)
     if length is None or x.dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
@@ -35,7 +35,7 @@ def prefer_kernel(x: jax.Array, plain: jax.Array, spec: Spec) -> jax.Array:
     return straight_through(value, plain)
 
 
-def _on_hopper() -> bool:
+def on_hopper() -> bool:
     capabilities = (getattr(device, "compute_capability", "") for device in jax.local_devices())
     return all(capability == "9.0" for capability in capabilities)
 
@@ -60,7 +60,7 @@ def _lower_for_cuda(
     ctx: mlir.LoweringRuleContext, x: Any, plain: Any, *, spec: Spec, length: int
 ) -> Any:
     array: Any = ctx.avals_in[0]
-    if not (_runs_here_whole(ctx.module_context) and array.size <= _LARGEST):
+    if not (runs_here_whole(ctx.module_context) and array.size <= _LARGEST):
         return [plain]
     from qjax.numerics import hopper  # Pallas is slow to import.
 
@@ -70,7 +70,7 @@ def _lower_for_cuda(
     return mlir.lower_fun(lambda x, _: kernel(x), multiple_results=False)(ctx, x, plain)
 
 
-def _runs_here_whole(module: mlir.ModuleContext) -> bool:
+def runs_here_whole(module: mlir.ModuleContext) -> bool:
     """XLA cannot partition a kernel, and an exported program may meet another kind of GPU."""
     devices = module.axis_context
     if module.lowering_parameters.for_export:

@@ -14,6 +14,7 @@ from qjax.serving import placement, views
 from qjax.serving.engine import ServingEngine
 from qjax.serving.uses import Use
 from qjax.serving.weight import Form, PackedWeight
+from qjax.xla.roundings import FITTED
 from qjax.xla.sites import Site
 
 Ranges = Mapping[str, jax.Array]
@@ -25,8 +26,10 @@ def pack_state(
     paths: Sequence[str],
     ranges: Ranges,
     adapters: Collection[int] = (),
-) -> dict[int, PackedWeight]:
-    """By leaf, what the calls that `engines` describe quantize. `adapters` stay trainable."""
+) -> tuple[dict[int, PackedWeight], Ranges]:
+    """By leaf, what the calls that `engines` describe quantize; and the ranges that are still
+    needed. `adapters` stay trainable."""
+    spent, needed = set(), set()
     found: dict[int, dict[Form, tuple[ServingEngine, Site]]] = {}
     in_float: set[int] = set()
     changing = set().union(*(engine.uses.changing for engine in engines))
@@ -36,7 +39,9 @@ def pack_state(
             use, form = engine.uses.by_site.get(site), engine.form_at(site)
             if use and form and use.view.leaf not in (*changing, *adapters):
                 found.setdefault(use.view.leaf, {}).setdefault(form, (engine, site))
+                spent.add(site.name + FITTED)
                 continue
+            needed.add(site.name + FITTED)
             in_float |= {use.view.leaf} if use else set()
             _warn_if_quantized(engine, site, adapters)
 
@@ -44,17 +49,19 @@ def pack_state(
         x, sharding = state[leaf], placement.sharding_of(state[leaf])
         matrices = []
         for form, (engine, site) in forms.items():
+            arrays = jax.tree.map(placement.left_to_xla, (x, engine.xla.ranges_of(site, ranges)))
             with placement.automatic(sharding):
-                m = _matrices(engine, site, *jax.tree.map(placement.left_to_xla, (x, dict(ranges))))
+                m = _matrices(engine, site, *arrays)
             matrices.append(placement.placed(m, form, x.shape, sharding))
         values = jnp.array(x) if leaf in in_float else None
         dtype = np.dtype(jax.dtypes.canonicalize_dtype(x.dtype))
         return PackedWeight(tuple(matrices), values, tuple(forms), paths[leaf], x.shape, dtype)
 
-    return {leaf: packed(leaf, forms) for leaf, forms in found.items()}
+    kept = {name: x for name, x in ranges.items() if name in needed or name not in spent}
+    return {leaf: packed(leaf, forms) for leaf, forms in found.items()}, kept
 
 
-def _matrices(engine: ServingEngine, site: Site, parameter: jax.Array, ranges: Ranges) -> Matrix:
+def _matrices(engine: ServingEngine, site: Site, parameter: jax.Array, stored: Ranges) -> Matrix:
     """Layer by layer, each from the very operand that the wrapped model quantizes."""
     use = engine.uses.by_site[site]
     picks = use.view.picks
@@ -65,7 +72,8 @@ def _matrices(engine: ServingEngine, site: Site, parameter: jax.Array, ranges: R
         x = operands[index]
         for dtype in (*use.view.casts, site.operands[use.position].dtype):
             x = x.astype(dtype)
-        q = engine.quantized(site, use.position, x, ranges, _layer(site, use, index))
+        layer = _layer(site, use, index)
+        q = engine.xla.quantized(site, use.position, x, {k: r[layer] for k, r in stored.items()})
         return layouts.compact(q, use.own_batch, use.roles.summed)
 
     layers = [matrix(index) for index in np.ndindex(stack)]

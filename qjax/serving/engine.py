@@ -10,40 +10,21 @@ from jax.extend import core
 
 from qjax.errors import NotCalibratedError
 from qjax.kernels.weights.matrix import Matrix
-from qjax.numerics import QArray, fake_quant, quantize
+from qjax.numerics import fake_quant
+from qjax.numerics.exact import straight_through
 from qjax.recipe import Recipe
 from qjax.serving import moves, products
 from qjax.serving.uses import PICK, find_uses
 from qjax.serving.views import Scanned, View, whole
 from qjax.serving.weight import Form, PackedWeight, form_of, is_packed
 from qjax.tracing import nesting
-from qjax.xla import products as xp
 from qjax.xla.engine import XlaEngine
 from qjax.xla.observations import Observations
 from qjax.xla.rewriting import Results, Rewriter
+from qjax.xla.roundings import FITTED, scales_at
 from qjax.xla.sites import Site
 
 Ranges = Mapping[str, jax.Array]
-
-
-class _Xla(XlaEngine):
-    body = property(lambda self: self._body)
-    tree = property(lambda self: self._tree)
-
-    def scales(self, site, r, x, ranges):
-        static = [r for r in self.roundings[site] if r.features_per_range is not None]
-        if r not in static:
-            return {}
-        return xp.static_scales(r, x, ranges[static.index(r)] if len(static) > 1 else ranges)
-
-    def quantized(self, site, position, x, ranges):
-        r = next(r for r in self.roundings[site] if r.position == position)
-        return quantize(x, r.spec, **self.scales(site, r, x, ranges))
-
-    def at_site(self, site, equation, xs, ranges):
-        rs = self.roundings[site]
-        scales = [self.scales(site, r, xs[r.position], ranges) for r in rs]
-        return xp.product(equation, xs, rs, scales, None)[0]
 
 
 class ServingEngine:
@@ -68,7 +49,7 @@ class ServingEngine:
         self._packed = {leaf: x for leaf, x in enumerate(state) if is_packed(x)}
         self._arguments = [*map(_in_float, state), *inputs]
         self._recipe, arrays = recipe, self._arguments[: len(state)]
-        self.xla = _Xla(function, arrays, inputs, leaf_paths, weights, recipe)
+        self.xla = XlaEngine(function, arrays, inputs, leaf_paths, weights, recipe)
         for site in self.xla.sites:
             if (leaves := _leaves(site)) and leaves <= added:
                 self.xla.roundings[site] = []
@@ -86,45 +67,47 @@ class ServingEngine:
 
     def form_at(self, site: Site) -> Form | None:
         """How the site quantizes its weight, if that can be done beforehand."""
-        use, roundings = self.uses.by_site.get(site), self.xla.roundings[site]
-        spec = next((r.spec for r in roundings if use and r.position == use.position), None)
-        if not (use and spec) or (
-            use.view.gathered and (spec.axis is None or spec.format == "nvfp4")
+        use = self.uses.by_site.get(site)
+        own = next(
+            (r for r in self.xla.roundings[site] if use and r.position == use.position), None
+        )
+        if not (use and own):
+            return None
+        if use.view.gathered and (
+            own.spec.axis is None or own.spec.format == "nvfp4" or own.suffix
         ):
-            return None  # With one scale for all that it gathers, the codes depend on the inputs.
+            return None  # The scales would depend on what is gathered.
         rule: Any = self._recipe.rule_for(site.name, site.kind)
         length = site.operands[use.position].shape[use.roles.summed[-1]]
-        return form_of(use.axes, rule.weights, length, use.view.casts, rule.activations)
-
-    def quantized(
-        self, site: Site, position: int, x: jax.Array, ranges: Ranges, layer: tuple[int, ...]
-    ) -> QArray:
-        """An operand as the wrapped model quantizes it, at one place in the site's scans."""
-        own = ranges[site.name][layer] if site.name in ranges else None
-        return self.xla.quantized(site, position, x, own)
+        # A lookup and a head that share a table do not share fitted ranges.
+        marks = use.view.casts + (site.kind,) * (own.suffix == FITTED)
+        return form_of(use.axes, rule.weights, length, marks, rule.activations)
 
     def run(self, ranges: Ranges) -> Any:
-        picks: dict[Site, Any] = {}
+        picks: dict[Any, Any] = {}
 
         def replace(site: Site, equation: core.JaxprEqn, xs: list[Any], given: Any) -> Results:
+            nothing = Observations({}, {})
             if site.kind == PICK:
                 picks[site] = moves.picked_indices(equation, xs)
-            elif (m := self._matrix_at(site)) is not None:
-                use, (own, layer) = self.uses.by_site[site], given
-                picks.update({Scanned(depth): i for depth, i in enumerate(layer)})  # type: ignore[misc]
-                indices = [picks.get(pick.index, pick.index) for pick in use.view.picks]
-                return [self._from_codes(site, equation, m, indices, xs, own)], Observations({}, {})
-            elif self.xla.roundings[site]:
-                return [self.xla.at_site(site, equation, xs, given[0])], Observations({}, {})
-            return nesting.bind(equation, xs), Observations({}, {})
+                return nesting.bind(equation, xs), nothing
+            (stored, layer), m = given, self._matrix_at(site)
+            for rounding in self.xla.roundings[site]:
+                needed = rounding.suffix is not None and not (m and rounding.suffix == FITTED)
+                if needed and rounding.suffix not in stored:
+                    raise NotCalibratedError(f"range for {site.name!r}")
+            if m:
+                picks.update({Scanned(depth): index for depth, index in enumerate(layer)})
+                indices = [picks.get(p.index, p.index) for p in self.uses.by_site[site].view.picks]
+                return [self._from_codes(site, equation, m, indices, xs, stored)], nothing
+            if self.xla.roundings[site]:
+                return [self.xla.at_site(site, equation, xs, stored)[0]], nothing
+            return nesting.bind(equation, xs), nothing
 
+        given: dict[str, Any] = {}
         for site in self.xla.sites:
-            if self.xla.roundings[site] and site.name in self.xla.range_shapes.keys() - ranges:
-                raise NotCalibratedError(f"range for {site.name!r}")
-        given = {
-            s.name: (ranges.get(s.name), list(np.indices(s.stack, np.int32)))
-            for s in self.xla.sites
-        }
+            stored, _ = given.setdefault(site.name, ({}, list(np.indices(site.stack, np.int32))))
+            stored |= self.xla.ranges_of(site, ranges)
         results, _ = Rewriter(replace).run(self.xla.body, given, *self._arguments)
         return self.xla.tree.unflatten(results)
 
@@ -143,22 +126,19 @@ class ServingEngine:
         return next(iter(fitting.values()), None) if weight.values is None else None
 
     def _from_codes(
-        self, site: Site, equation: core.JaxprEqn, m: Matrix, indices: list, xs: list, ranges: Any
+        self, site: Site, equation: core.JaxprEqn, m: Matrix, indices: list, xs: list, stored: Any
     ) -> jax.Array:
-        use, xs = self.uses.by_site[site], list(xs)
-        for rounding in self.xla.roundings[site]:
-            if (position := rounding.position) != use.position:
-                q = self.xla.quantized(site, position, lax.stop_gradient(xs[position]), ranges)
-                xs[position] = _rounded(xs[position], q, rounding.features_per_range is not None)
-        return products.compute(equation, use, m, indices, xs)
-
-
-def _rounded(x: jax.Array, q: QArray, static: bool) -> jax.Array:
-    if not static:
-        return fake_quant(x, q.spec)
-    return fake_quant(
-        x, q.spec, scale=q.scale, zero_point=None if q.spec.symmetric else q.zero_point
-    )
+        use, roundings, rounded = self.uses.by_site[site], self.xla.roundings[site], list(xs)
+        own = next((r for r in roundings if r.position != use.position), None)
+        if own is None:
+            return products.compute(equation, use, m, indices, xs)
+        x = xs[own.position]
+        rounded[own.position] = fake_quant(x, own.spec, **scales_at(roundings, own, x, stored))
+        y = products.compute(equation, use, m, indices, rounded)
+        if not products.suits_codes(equation, use, m, own.spec):
+            return y
+        rounded[own.position] = self.xla.quantized(site, own.position, lax.stop_gradient(x), stored)
+        return straight_through(products.compute(equation, use, m, indices, rounded), y)
 
 
 def _in_float(x: Any) -> Any:

@@ -1,6 +1,8 @@
 """One site, computed from packed weights."""
 
+import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,9 +12,12 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from qjax.kernels.contraction import Contraction
+from qjax.kernels.scaled import runs_on_codes, scaled_dot
 from qjax.kernels.weights.matmul import matmul
 from qjax.kernels.weights.matrix import Matrix
 from qjax.kernels.weights.products import in_memory_order, partitioned_by_xla, times_matrix
+from qjax.numerics import QArray, Spec
 from qjax.serving.uses import Use
 from qjax.serving.weight import real_values
 from qjax.tracing import nesting
@@ -42,8 +47,10 @@ def compute(
     (result,) = equation.outvars
     if name == "gather":
         return shaped_as(result, lambda m, xs: _lookup(equation, m, xs[1]))
+    if isinstance(operands[1 - use.position], QArray):
+        return shaped_as(result, lambda m, xs: _on_codes(equation, use, m, xs[1 - use.position]))
     if name == "dot_general":
-        return shaped_as(result, lambda m, xs: dot(equation, use, m, xs[1 - use.position]))
+        return shaped_as(result, lambda m, xs: _dot(equation, use, m, xs[1 - use.position]))
     if _has_few_rows_for_its_experts(equation, use):
         return shaped_as(result, lambda m, xs: _by_row(m, xs[0], xs[2]))
     # Convolutions and busy experts use each weight many times.
@@ -52,13 +59,42 @@ def compute(
     return nesting.bind(equation, operands)[0]
 
 
-def dot(
-    equation: core.JaxprEqn,
-    use: Use,
-    m: Matrix,
-    x: jax.Array,
-    multiply: Callable[[Any, Matrix], jax.Array] = matmul,
-) -> jax.Array:
+def suits_codes(equation: core.JaxprEqn, use: Use, m: Matrix, activations: Spec) -> bool:
+    """Whether `compute` can take the activations as a `QArray`, and is faster for it."""
+    if equation.primitive.name != "dot_general" or use.view.gathered:
+        return False
+    plain = m.by_output and m.zero_point is None and m.group == m.inputs and m.element.bits == 8
+    # A CPU has no FP8 matmul, and would widen the whole matrix.
+    if not plain or not (m.element.is_integer or jax.default_backend() != "cpu"):
+        return False
+    specs = (activations, Spec(m.format))[:: 1 if use.position else -1]
+    avals = (atom.aval for atom in equation.invars)
+    return runs_on_codes(*specs, Contraction.of(equation.params["dimension_numbers"], *avals))  # type: ignore[call-arg]
+
+
+def _on_codes(equation: core.JaxprEqn, use: Use, m: Matrix, x: QArray) -> jax.Array:
+    shape: Any = equation.invars[use.position].aval.shape  # type: ignore[attr-defined]
+    batch, summed, free = use.roles
+    kept, order = [shape[axis] for axis in batch + free], np.argsort(batch + free + summed)
+    codes = m.data.reshape(*kept, *(shape[axis] for axis in summed))
+    scale = jnp.broadcast_to(m.scale, (*m.stack, 1, m.outputs)).reshape(kept + [1] * len(summed))
+    # The transposes cancel against those that put the summed axes last.
+    spec = Spec(m.format, batch + free)
+    weights = QArray(codes.transpose(order), scale.transpose(order), jnp.int32(0), spec)
+    numbers = equation.params["dimension_numbers"]
+
+    def multiply(codes: jax.Array) -> jax.Array:
+        operands = (dataclasses.replace(x, codes=codes), weights)[:: 1 if use.position else -1]
+        return scaled_dot(operands[0], operands[1], numbers, jnp.float32)
+
+    if x.codes.size > math.prod(m.stack) * m.inputs or jax.default_backend() != "cpu":
+        return multiply(x.codes)
+    # For a single row, XLA would widen the whole matrix to int32.
+    two_rows = lax.optimization_barrier(jnp.stack([x.codes] * 2))
+    return lax.optimization_barrier(jax.vmap(multiply)(two_rows))[0]
+
+
+def _dot(equation: core.JaxprEqn, use: Use, m: Matrix, x: jax.Array) -> jax.Array:
     numbers, side = equation.params["dimension_numbers"], use.position
     shape, gathered = equation.invars[side].aval.shape, use.view.gathered  # type: ignore[attr-defined]
     # Each gathered matrix is a batch of its own, so `x` gets those axes that it lacks.
@@ -67,7 +103,7 @@ def dot(
     partners |= {axis: x.ndim + i for i, axis in enumerate(lacking)}
     x = lax.broadcast_in_dim(x, (*x.shape, *(shape[axis] for axis in lacking)), range(x.ndim))
     stack, summed = [*gathered, *use.own_batch], in_memory_order(numbers, side)[1 - side]
-    y = times_matrix(x, m, summed, [partners[axis] for axis in stack], multiply)
+    y = times_matrix(x, m, summed, [partners[axis] for axis in stack])
     columns = [axis for axis in use.roles.free if axis not in gathered]
     rows = list(range(len(shape), len(shape) + y.ndim - len(stack) - 1))
     y = y.reshape(*y.shape[:-1], *(shape[axis] for axis in columns))

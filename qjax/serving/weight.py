@@ -89,11 +89,11 @@ def form_of(
     axes: tuple[Walk, ...],
     weights: Format,
     blocked_length: int,
-    casts: tuple[str, ...],
+    marks: tuple[str, ...],
     activations: Format | None,
 ) -> Form:
-    """For a weight that was rounded to the dtypes `casts`, and has blocks along such an axis."""
-    rounding = (weights.model_dump_json(exclude_defaults=True), str(blocked_length), *casts)
+    """`marks` name whatever else decides the codes, such as a cast on the way."""
+    rounding = (weights.model_dump_json(exclude_defaults=True), str(blocked_length), *marks)
     in_bytes = all(
         format and format.format in ("int8", "e4m3", "e5m2") and format.by != "block"
         for format in (weights, activations)

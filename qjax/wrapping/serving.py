@@ -13,7 +13,7 @@ from qjax.serving.conversion import pack_state
 from qjax.serving.engine import ServingEngine
 from qjax.serving.weight import is_packed
 from qjax.wrapping.arguments import Arguments
-from qjax.wrapping.calls import check_calibrated
+from qjax.wrapping.calls import are_set
 from qjax.wrapping.engines import Ranges
 from qjax.wrapping.subject import Call, Changes, Example
 
@@ -64,25 +64,24 @@ def convert(
       unfit: leaves that cannot hold a `PackedWeight`.
     """
     engines = [_engine(*each) for each in calls]
+    calibrated = {name for name, is_set in are_set(ranges).items() if is_set}
     for engine, (call, _, _) in zip(engines, calls, strict=True):
-        if missing := engine.xla.range_shapes.keys() - ranges.keys():
+        if missing := engine.xla.range_shapes.keys() - calibrated:
             raise NotCalibratedError(f"range for {min(missing)!r}")
         engine.uses.changing.update(unfit)
         changed = dict(engine.results()[1])
         for index, leaf in enumerate(call.subject.leaves()):
             if leaf.path in changed and index not in jax.tree.leaves(changed[leaf.path]):
                 engine.uses.changing.add(index)
-    if ranges:
-        check_calibrated(ranges)
     call, state, _ = calls[0]
     paths = [str(leaf.path) for leaf in call.subject.leaves()]
     if any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in state):
         raise TypeError(
             "convert needs the model's weights themselves: not abstract, nor under jit."
         )
-    packed = pack_state(engines, state, paths, ranges, adapters)
+    packed, kept = pack_state(engines, state, paths, ranges, adapters)
     leaves = [packed.get(leaf) or _copied(state[leaf]) for leaf in range(len(paths))]
-    return leaves, jax.tree.map(_copied, dict(ranges))
+    return leaves, jax.tree.map(_copied, dict(kept))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 from qjax import Spec, fake_quant
 from qjax.numerics import one_pass
 
-needs_hopper = pytest.mark.skipif(not one_pass._on_hopper(), reason="needs a Hopper GPU")
+needs_hopper = pytest.mark.skipif(not one_pass.on_hopper(), reason="needs a Hopper GPU")
 ROWS = Spec("int8", 0)
 # Between them: every kind of scale and of rounding, every thread layout, and ragged last pieces.
 CASES = [
@@ -40,7 +40,7 @@ each_case = pytest.mark.parametrize(("spec", "shape", "dtype"), CASES, ids=str)
 @pytest.fixture(autouse=True)
 def _as_if_large_and_on_hopper(monkeypatch):
     monkeypatch.setattr(one_pass, "_SMALLEST", 1)
-    monkeypatch.setattr(one_pass, "_on_hopper", lambda: True)
+    monkeypatch.setattr(one_pass, "on_hopper", lambda: True)
     jax.clear_caches()
     yield
     jax.clear_caches()  # They hold traces made with these settings.

@@ -12,14 +12,14 @@ from qjax.kernels.weights import layouts, product, wgmma
 from qjax.kernels.weights.matmul import matmul
 from qjax.numerics import one_pass
 
-needs_hopper = pytest.mark.skipif(not one_pass._on_hopper(), reason="needs a Hopper GPU")
+needs_hopper = pytest.mark.skipif(not one_pass.on_hopper(), reason="needs a Hopper GPU")
 W4 = Spec("int4", 1, 128, symmetric=False)
 CASES = [(W4, 1, (128, 1024)), (Spec("int4", 0), 17, (192, 384))]
 
 
 @pytest.fixture(autouse=True)
 def _as_if_on_hopper(monkeypatch):
-    monkeypatch.setattr(one_pass, "_on_hopper", lambda: True)
+    monkeypatch.setattr(one_pass, "on_hopper", lambda: True)
 
 
 def stored(weights, spec):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from qjax.errors import RecipeError
 from qjax.files.checkpoints.source import Checkpoint
 from qjax.numerics import Spec
-from qjax.recipe import Format, Recipe
+from qjax.recipe import Format, Recipe, Rule
 from qjax.tracing.naming import layer_name
 
 _TABLE = re.compile(r".*emb.*|wte|wpe|shared|relative_attention_bias", re.IGNORECASE)
@@ -52,7 +52,7 @@ class Choice(NamedTuple):
 
 
 def choose(checkpoint: Checkpoint, recipe: Recipe) -> list[Choice]:
-    if recipe.target != "xla" or any(map(_needs_data, recipe.rules)):
+    if recipe.target != "xla" or recipe.fits_weights or any(map(_has_ranges, recipe.rules)):
         raise RecipeError(
             "This recipe needs calibration, and so the model: use qjax.wrap. A checkpoint alone "
             "takes recipes such as w8, w4, nf4, mxfp4 and int8-dynamic."
@@ -69,8 +69,8 @@ def choose(checkpoint: Checkpoint, recipe: Recipe) -> list[Choice]:
     return [ruled(choice) if choice.kind else choice for choice in found]
 
 
-def _needs_data(rule: object) -> bool:
-    return getattr(getattr(rule, "activations", None), "static", False)
+def _has_ranges(rule: Rule) -> bool:
+    return bool(rule.activations and (rule.activations.static or rule.activations.history))
 
 
 def _recognized(checkpoint: Checkpoint, name: str) -> Choice:

@@ -40,7 +40,7 @@ def _on_cpu(x: jax.Array, m: Matrix, transposed: bool, whole: bool) -> jax.Array
 
 
 def _on_cuda(x: jax.Array, m: Matrix, transposed: bool, whole: bool) -> jax.Array:
-    if whole and not transposed and one_pass._on_hopper():
+    if whole and not transposed and one_pass.on_hopper():
         from qjax.kernels.weights import wgmma  # Pallas is slow to import.
 
         if wgmma.takes(x, m):
@@ -71,7 +71,7 @@ def _plain(x: jax.Array, *leaves: jax.Array, tree: Any, transposed: bool) -> jax
 
 def _lowering(choose: Callable[..., jax.Array]) -> Callable[..., Any]:
     def lower(ctx: mlir.LoweringRuleContext, *operands: Any, tree: Any, transposed: bool) -> Any:
-        whole, array = one_pass._runs_here_whole(ctx.module_context), ctx.avals_in[0]
+        whole, array = one_pass.runs_here_whole(ctx.module_context), ctx.avals_in[0]
 
         def run(x: jax.Array, *leaves: jax.Array) -> jax.Array:
             if not all(isinstance(size, int) for size in array.shape):  # type: ignore[attr-defined]

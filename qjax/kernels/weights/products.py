@@ -57,18 +57,12 @@ def real(x: Operand, dtype: DTypeLike) -> jax.Array:
     return dequantize(x, dtype) if isinstance(x, QArray) else jnp.asarray(x).astype(dtype)
 
 
-def times_matrix(
-    x: jax.Array,
-    m: Matrix,
-    summed: Sequence[int],
-    batch: Sequence[int],
-    multiply: Callable[[Any, Matrix], jax.Array] = matmul,
-) -> jax.Array:
+def times_matrix(x: jax.Array, m: Matrix, summed: Sequence[int], batch: Sequence[int]) -> jax.Array:
     """The product, with the axes [*batch, *the free ones of x, outputs]."""
     free = [axis for axis in range(x.ndim) if axis not in (*batch, *summed)]
     rows = [x.shape[axis] for axis in free]
     x = x.transpose(*batch, *free, *summed).reshape(*m.stack, math.prod(rows), m.inputs)
-    return multiply(x, m).reshape(*m.stack, *rows, m.outputs)
+    return matmul(x, m).reshape(*m.stack, *rows, m.outputs)
 
 
 def partitioned_by_xla(function: Callable[..., Any], out_sharding: Any) -> Callable[..., Any]:
