@@ -58,13 +58,30 @@ def compare(
                 yield Comparison(runtime.name, error=str(error))
                 continue
             pairs = zip(outputs, expected, strict=True)
-            gaps = np.concatenate([np.abs(a.astype(np.int16) - b).ravel() for a, b in pairs])
+            gaps = np.concatenate([np.abs(a.astype(np.int64) - b).ravel() for a, b in pairs])
             first = (
                 _first_layer(runtime, signed, codes, pathlib.Path(folder)) if gaps.any() else None
             )
             yield Comparison(
                 runtime.name, gaps.size, int(np.count_nonzero(gaps)), int(gaps.max()), first
             )
+
+
+def random_codes(model: IntegerModel, batches: int) -> list[np.ndarray]:
+    """For each input, noise of many widths and means: full-range noise saturates most models."""
+    rng = np.random.default_rng(0)
+
+    def draw(port: Port) -> np.ndarray:
+        if port.rows:
+            return rng.integers(port.rows, size=port.shape, dtype=np.int32)
+        x = rng.normal(rng.uniform(-100, 100), rng.uniform(2, 80), port.shape).clip(-128, 127)
+        if port.bits == 16:
+            return (x * 256).astype(np.int16)
+        return (x + 128).astype(np.uint8) if port.unsigned else x.astype(np.int8)
+
+    count = batches if model.graph.any_batch else 1
+    draws = ([draw(port) for _ in range(count)] for port in model.graph.inputs)
+    return [np.concatenate(each) if count > 1 else each[0] for each in draws]
 
 
 def run_in_jax(model: IntegerModel, codes: Arrays) -> list[np.ndarray]:
@@ -124,7 +141,10 @@ def _first_layer(
 ) -> str | None:
     """Runs the model again with every tensor as an output."""
     shapes = tensor_shapes(model.graph, model.numbers)
-    ports = tuple(Port(n.name, shapes[n.name], "float32") for n in model.graph.nodes if n.inputs)
+    computed = (node for node in model.graph.nodes if node.inputs)
+    ports = tuple(
+        Port(node.name, shapes[node.name], "float32", bits=node.bits) for node in computed
+    )
     opened = dataclasses.replace(
         model,
         graph=dataclasses.replace(model.graph, outputs=ports),

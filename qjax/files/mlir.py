@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend.mlir import ir
 from jax.interpreters.mlir import make_ir_context
 
 from qjax.integer import ops
-from qjax.integer.grid import Grid
+from qjax.integer.grid import Grid, code_type
 from qjax.integer.model import IntegerModel
 
 SUPPORT = dict.fromkeys(ops.NAMES, "")
@@ -26,7 +25,7 @@ def encode(model: IntegerModel, name: str) -> dict[str, bytes]:
     def run(*codes: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(on_host.run(*model.input_tree.unflatten(codes)))
 
-    inputs = [jax.ShapeDtypeStruct(port.shape, jnp.int8) for port in model.graph.inputs]
+    inputs = [jax.ShapeDtypeStruct(port.shape, code_type(port.bits)) for port in model.graph.inputs]
     exported = jax.export.export(jax.jit(run, keep_unused=True), platforms=PLATFORMS)(*inputs)
     with make_ir_context():
         module = exported.mlir_module(serialized=False)

@@ -5,7 +5,7 @@ import hashlib
 import json
 import pathlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -13,24 +13,26 @@ import pydantic
 import safetensors.numpy
 
 from qjax.errors import FileFormatError
-from qjax.files import packed
+from qjax.files import packed, storage
 from qjax.integer import ops
 from qjax.integer.graph import Graph, Node, Port, Quantization, tensor_shapes
 from qjax.integer.grid import Grid
 from qjax.integer.model import IntegerModel
 
-VERSION = 1
+VERSION = 2
 MAX_GRAPH_BYTES = 2**24
 MAX_NESTING = 32
 SUPPORT = dict.fromkeys(ops.NAMES, "")
 _KEY = "qjax"
 _PORTS = pydantic.TypeAdapter(tuple[Port, ...])
+_BITS: Any = pydantic.TypeAdapter(Literal[2, 3, 4, 5, 6, 7, 8, 16, 32])
 _OPS = {name: pydantic.TypeAdapter(op) for name, op in ops.BY_NAME.items()}
 
 
 def encode(model: IntegerModel, name: str) -> dict[str, bytes]:
     graph, tensors = model.graph, {k: np.asarray(v, order="C") for k, v in model.constants.items()}
-    description = {
+    tensors, savings = storage.shrink(graph, tensors)
+    description = savings | {
         "version": VERSION,
         "any_batch": graph.any_batch,
         "inputs": [dataclasses.asdict(port) for port in graph.inputs],
@@ -42,6 +44,7 @@ def encode(model: IntegerModel, name: str) -> dict[str, bytes]:
                 "name": node.name,
                 "op": ops.NAMES[type(node.op)],
                 "inputs": node.inputs,
+                "bits": node.bits,
                 "attributes": dataclasses.asdict(node.op),
             }
             for node in graph.nodes
@@ -86,9 +89,9 @@ def _read_document(metadata: Mapping[str, str]) -> dict[str, Any]:
     if len(metadata[_KEY]) > MAX_GRAPH_BYTES + 100:
         raise FileFormatError(f"its graph is larger than {MAX_GRAPH_BYTES} bytes.")
     document = json.loads(metadata[_KEY])
-    if (version := document["graph"]["version"]) != VERSION:
+    if (version := document["graph"]["version"]) not in range(1, VERSION + 1):
         raise FileFormatError(
-            f"it has format version {version!r}, and this release reads version {VERSION}. "
+            f"it has format version {version!r}, and this release reads up to {VERSION}. "
             "Upgrade qjax."
         )
     return document
@@ -100,16 +103,20 @@ def _build(description: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) ->
             node["name"],
             _OPS[node["op"]].validate_python(node["attributes"]),
             tuple(node["inputs"]),
+            _BITS.validate_python(node.get("bits", 8)),
         )
         for node in description["nodes"]
     )
     inputs, outputs = (_PORTS.validate_python(description[key]) for key in ("inputs", "outputs"))
     graph = Graph(inputs, nodes, outputs, bool(description["any_batch"]))
     arrays: dict[str, dict[str, Any]] = {}
-    for key, array in tensors.items():
+    stored = jax.device_put(storage.unpacked(dict(tensors), description.get("packed", {})))
+    stored |= {key: stored[original] for key, original in description.get("same", {}).items()}
+    for key, array in stored.items():
         name, _, part = key.rpartition(":")
         arrays.setdefault(name, {})[part] = array
-    grids = {name: Grid(a.pop("scale"), a.pop("zero_point")) for name, a in arrays.items()}
+    bits = graph.bits
+    grids = {n: Grid(a.pop("scale"), a.pop("zero_point"), bits[n]) for n, a in arrays.items()}
     numbers = Quantization(grids, {name: a for name, a in arrays.items() if a})
     shapes = tensor_shapes(graph, numbers)  # Fails if the ops and constants do not fit together.
     trees = [_decode_tree(description[key]) for key in ("input_tree", "output_tree")]
@@ -117,7 +124,7 @@ def _build(description: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) ->
         [tree.num_leaves for tree in trees] != [len(inputs), len(outputs)]
     ):
         raise FileFormatError("its graph does not have the inputs and outputs that it states.")
-    return IntegerModel(jax.device_put(numbers), graph, *trees)
+    return IntegerModel(numbers, graph, *trees)
 
 
 def _checksum(graph: str, tensors: Mapping[str, np.ndarray]) -> str:

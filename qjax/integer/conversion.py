@@ -1,7 +1,7 @@
 """From a lifted model and its state to the graph and the numbers that ship."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from qjax.integer import ops, simulation
-from qjax.integer.graph import Graph, Node, Quantization, Shape, tensor_shapes
-from qjax.integer.grid import HIGHEST, LOWEST
-from qjax.integer.lifting import Lifted, layout
+from qjax.integer.expansion import expand
+from qjax.integer.graph import Graph, Node, Quantization, Shape
+from qjax.integer.lifting import Lifted
+from qjax.integer.simplification import simplify
 from qjax.numerics.exact import TINY
 from qjax.tracing.constants import Fingerprints
 from qjax.tracing.program import Value
@@ -32,16 +33,16 @@ def convert(
         return numbers, simulation.soundness(params, lifted.learned.stretches(state))
 
     numbers, finite = jax.device_get(derive(state, ranges))
-    constants = {}
+    if unsound := [node.name for node in graph.nodes if not finite.get(node.name, True)]:
+        raise ValueError(f"The parameters of {unsound[0]!r} hold NaN or infinity.")
+    (graph, numbers), constants = expand(graph, numbers), {}
     for node in graph.nodes:
-        if not finite.get(node.name, True):
-            raise ValueError(f"The parameters of {node.name!r} hold NaN or infinity.")
         site = numbers.site(node)
         constants[node.name] = site.constants | node.op.describe(site)
         if not np.all(constants[node.name].get("weight_scale", 1) >= TINY):
             raise ValueError(f"The input and output ranges of {node.name!r} are too far apart.")
 
-    graph = _simplify(graph, Quantization(numbers.grids, constants))
+    graph = simplify(graph, Quantization(numbers.grids, constants))
     grids = {name: numbers.grids[name] for name in graph.tensor_names}
     constants = {node.name: constants[node.name] for node in graph.nodes if constants[node.name]}
     return graph, jax.device_put(Quantization(grids, constants))
@@ -105,43 +106,3 @@ def _param_recipes(lifted: Lifted) -> list[Any]:
 
     shapes = jax.eval_shape(lambda: [make(resolve) for make in lifted.params.values()])
     return used + [x.shape for x in jax.tree.leaves(shapes)]
-
-
-def _simplify(graph: Graph, numbers: Quantization) -> Graph:
-    """Merges runs of reshapes and of transposes, and drops the nodes that change nothing."""
-    batch_sizes = (2, 3) if graph.any_batch else (None,)
-    shapes = [tensor_shapes(graph, numbers, size) for size in batch_sizes]
-    nodes: dict[str, Node] = {}
-    same_as: dict[str, str] = {}
-    for node in graph.nodes:
-        op, inputs = node.op, tuple(same_as.get(name, name) for name in node.inputs)
-        before = nodes.get(inputs[0])
-        if before and isinstance(op, ops.Reshape) and isinstance(before.op, ops.Reshape):
-            inputs = before.inputs
-        if before and isinstance(op, ops.Transpose) and isinstance(before.op, ops.Transpose):
-            order = tuple(before.op.permutation[axis] for axis in op.permutation)
-            op, inputs = ops.Transpose(order), before.inputs
-        node = Node(node.name, op, inputs, node.bits)
-        if _changes_nothing(node, numbers.site(node), shapes):
-            same_as[node.name] = inputs[0]
-        else:
-            nodes[node.name] = node
-
-    outputs = tuple(dataclasses.replace(p, name=same_as.get(p.name, p.name)) for p in graph.outputs)
-    needed = {port.name for port in outputs}
-    for node in reversed(nodes.values()):
-        needed.update(node.inputs if node.name in needed else ())
-    kept = tuple(node for node in nodes.values() if node.name in needed)
-    return dataclasses.replace(graph, nodes=kept, outputs=outputs)
-
-
-def _changes_nothing(node: Node, site: ops.Site, shapes: Sequence[Mapping[str, Shape]]) -> bool:
-    if isinstance(node.op, ops.Reshape):
-        return all(of[node.name] == of[node.inputs[0]] for of in shapes)
-    if isinstance(node.op, ops.Transpose):
-        return not layout.transpose(node.op.permutation)
-    return (
-        isinstance(node.op, ops.Table)
-        and site.inputs[0] == site.output
-        and np.array_equal(site.constants["entries"], np.arange(LOWEST, HIGHEST + 1))
-    )

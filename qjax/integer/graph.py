@@ -2,11 +2,11 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 
 from qjax.integer.grid import Grid
 from qjax.integer.ops import Constants, Op, Site
@@ -33,6 +33,8 @@ class Port:
     dtype: str
     unsigned: bool = False  # Whether users see its codes as uint8, 128 higher than in the graph.
     ties: Literal["even", "away"] = "even"  # How an input rounds from real values.
+    bits: int = 8  # The width of its tensor.
+    rows: int | None = None  # For an input of indices: how many values they can have.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +57,16 @@ class Graph:
     @property
     def bits(self) -> dict[str, int]:
         """The width of each tensor."""
-        return {port.name: 8 for port in self.inputs} | {n.name: n.bits for n in self.nodes}
+        return {port.name: port.bits for port in self.inputs} | {n.name: n.bits for n in self.nodes}
+
+    def are_in_range(self, inputs: Sequence[Any]) -> Any:
+        """Whether all indices among these inputs have a row in their tables."""
+        checked = [(x, port.rows) for port, x in zip(self.inputs, inputs, strict=True) if port.rows]
+        return functools.reduce(
+            operator.and_,
+            (((x >= 0) & (x.astype("int32") < rows)).all() for x, rows in checked),
+            True,
+        )
 
     def input_shapes(self, batch_size: int | None = None) -> list[Shape]:
         if batch_size is None:
@@ -95,7 +106,7 @@ def tensor_shapes(
 
 
 def output_shape(op: Op, site: Site, inputs: Sequence[Shape]) -> Shape:
-    codes = (jax.ShapeDtypeStruct(shape, jnp.int8) for shape in inputs)
+    codes = map(jax.ShapeDtypeStruct, inputs, (grid.dtype for grid in site.inputs))
     return _integer.eval_shape(op, site, *codes).shape
 
 

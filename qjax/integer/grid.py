@@ -21,7 +21,8 @@ LOWEST, HIGHEST = -128, 127
 class Grid:
     """Code `q` stands for `(q - zero_point) * scale`. It unpacks as `scale, zero_point`.
 
-    Codes are the signed integers of `bits` bits, stored as int8.
+    Codes are the signed integers of `bits` bits. Up to 8 bits they are stored as int8. With 16, the
+    zero point is 0 and the scale a power of two. With 32 they are indices, on the grid (1, 0).
     """
 
     scale: jax.Array
@@ -36,6 +37,10 @@ class Grid:
         return activation_spec(self.bits)
 
     @property
+    def dtype(self) -> str:
+        return code_type(self.bits)
+
+    @property
     def lowest(self) -> int:
         return int(self.spec.qmin)
 
@@ -44,18 +49,26 @@ class Grid:
         return int(self.spec.qmax)
 
     def quantize(self, x: jax.typing.ArrayLike, ties: str = "even") -> jax.Array:
+        if self.bits == 32:
+            return jnp.asarray(x).astype(jnp.int32)
         spec = dataclasses.replace(self.spec, rounding=ties)
         codes = quantize(x, spec, scale=self.scale, zero_point=self.zero_point).codes
-        return codes.astype(ACTIVATIONS.element.dtype)
+        return codes.astype(self.dtype)
 
     def dequantize(self, codes: jax.typing.ArrayLike) -> jax.Array:
         return dequantize(self.attach(codes))
 
     def attach(self, codes: jax.typing.ArrayLike) -> QArray:
-        return QArray(jnp.asarray(codes), self.scale, self.zero_point, ACTIVATIONS)
+        return QArray(
+            jnp.asarray(codes), self.scale, self.zero_point, activation_spec(max(self.bits, 8))
+        )
 
     def centre(self, codes: jax.Array) -> jax.Array:
         return codes.astype(jnp.int32) - self.zero_point
+
+
+def code_type(bits: int) -> str:
+    return f"int{max(bits, 8)}"
 
 
 def activation_spec(bits: int) -> Spec:
@@ -84,3 +97,11 @@ def on_grid(y: jax.Array, codes: jax.Array, grid: Grid, stretch: jax.Array | Non
     else:
         surrogate = learning.activation_surrogate(y, rounded, low, high, grid.scale, stretch)
     return Signal(straight_through(rounded, surrogate), codes)
+
+
+def or_nan(sound: jax.typing.ArrayLike, y: jax.Array) -> jax.Array:
+    return (
+        y * jnp.where(sound, 1, jnp.nan).astype(y.dtype)
+        if jnp.issubdtype(y.dtype, jnp.floating)
+        else y
+    )

@@ -10,7 +10,7 @@ import numpy as np
 
 from qjax.integer import graph as graphs
 from qjax.integer.graph import Graph, Port, Quantization
-from qjax.integer.grid import Grid
+from qjax.integer.grid import Grid, code_type, or_nan
 from qjax.tracing.pointwise import cast
 
 
@@ -32,7 +32,7 @@ class IntegerModel:
         return _call(self, self._flatten(inputs))
 
     def run(self, *codes: Any) -> Any:
-        """Codes in, codes out, as in the file: int8, or uint8 where an imported file has that."""
+        """Codes in, codes out, as in the file: int8, int16, int32 indices, or an import's uint8."""
         leaves = self._flatten(codes)
         for port, x in zip(self.graph.inputs, leaves, strict=True):
             if x.dtype != _code_type(port):
@@ -86,6 +86,11 @@ class IntegerModel:
         return _labels(self.output_tree, "output")
 
     @property
+    def input_types(self) -> list[str]:
+        """The dtype of each input's codes."""
+        return [_code_type(port) for port in self.graph.inputs]
+
+    @property
     def input_grids(self) -> list[Grid]:
         """The `scale` and `zero_point` of each input, in the order of `jax.tree.leaves`."""
         return [self._grid(port) for port in self.graph.inputs]
@@ -134,7 +139,15 @@ class IntegerModel:
                 f"The model was converted for inputs of shape {self.graph.input_shapes()}, "
                 f"{rule}; got {shapes}. Wrap it with an example of the shape that you need."
             )
+        for label, port, x in zip(self.input_names, self.graph.inputs, leaves, strict=True):
+            if port.rows and not isinstance(x, jax.core.Tracer):
+                _check_indices(label, np.asarray(x), port.rows)
         return leaves
+
+
+def _check_indices(label: str, indices: np.ndarray, rows: int) -> None:
+    if (bad := indices[(indices < 0) | (indices >= rows) | (indices % 1 != 0)]).size:
+        raise ValueError(f"{label} holds indices from 0 to {rows - 1}; got {bad[0]}.")
 
 
 def _labels(tree: Any, prefix: str) -> list[str]:
@@ -144,12 +157,14 @@ def _labels(tree: Any, prefix: str) -> list[str]:
 
 
 def _code_type(port: Port) -> str:
-    return "uint8" if port.unsigned else "int8"
+    return "uint8" if port.unsigned else code_type(port.bits)
 
 
 def recast(codes: Any, dtype: str) -> Any:
-    """From int8 to the uint8 that is 128 higher, or back, in JAX or in NumPy."""
-    return codes if codes.dtype == dtype else ((codes.view("int8") ^ np.int8(-128)).view(dtype))
+    """From int8 to the uint8 that is 128 higher, or back, in JAX or in NumPy. Wider codes stay."""
+    if codes.dtype == dtype or codes.dtype.itemsize > 1:
+        return codes
+    return (codes.view("int8") ^ np.int8(-128)).view(dtype)
 
 
 @jax.jit
@@ -169,7 +184,10 @@ def _run(model: IntegerModel, inputs: Sequence[jax.Array]) -> list[jax.Array]:
 @jax.jit
 def _call(model: IntegerModel, inputs: Sequence[jax.Array]) -> Any:
     outputs = zip(model.graph.outputs, _run(model, _quantize(model, inputs)), strict=True)
-    return model.output_tree.unflatten(
+    reals = [
         cast(model.numbers.grids[port.name].dequantize(recast(codes, "int8")), port.dtype)
         for port, codes in outputs
-    )
+    ]
+    if any(port.rows for port in model.graph.inputs):  # Traced indices cannot raise.
+        reals = [or_nan(model.graph.are_in_range(inputs), y) for y in reals]
+    return model.output_tree.unflatten(reals)

@@ -11,7 +11,7 @@ from jax import lax
 
 from qjax.integer import learning, ops
 from qjax.integer.graph import Node, Quantization
-from qjax.integer.grid import Grid, Signal, on_grid
+from qjax.integer.grid import Grid, Signal, on_grid, or_nan
 from qjax.integer.learned import Ranges, weights_key
 from qjax.integer.lifting import Lifted
 from qjax.integer.scales import choose_grids
@@ -39,7 +39,12 @@ def derive(
     """The params, and all grids and integer constants. Training and conversion get theirs here."""
     params, known = lifted.learned.apply(state, evaluate_params(lifted, state), known)
     frozen, known = lax.stop_gradient((params, known))
-    bare = Quantization(choose_grids(lifted.graph, known), {})
+    spans = {name: known[name] for name in lifted.graph.range_names}
+    spans |= dict.fromkeys(lifted.flags, jnp.arange(2.0))  # Calibration may have seen only one.
+    for node in lifted.graph.nodes:
+        if (span := node.op.span(frozen.get(node.name, {}))) is not None:
+            spans[node.name] = span
+    bare = Quantization(choose_grids(lifted.graph, spans), {})
     constants = {
         node.name: _derive(node.op, frozen.get(node.name, {}), bare.site(node))
         for node in lifted.graph.nodes
@@ -101,7 +106,8 @@ class Simulation:
         output, changes = jax.tree.map(self._float, program.result)
         # Codes cannot hold NaN, and a run that has diverged must not look healthy.
         sound = jnp.all(jnp.array([*soundness(self._params, self._stretches).values()], bool))
-        self.result: Any = jax.tree.map(functools.partial(_or_nan, sound), output), changes
+        sound &= lifted.graph.are_in_range(inputs)
+        self.result: Any = jax.tree.map(functools.partial(or_nan, sound), output), changes
 
     def _assign(self, value: Value, signal: Signal) -> None:
         self._signals[value] = signal
@@ -114,7 +120,7 @@ class Simulation:
             or Signal(self._float(value).astype(jnp.float32))
             for twin, value in step.inputs.items()
         }
-        rounding = [node for node in layer.nodes if node.op.has_range]
+        rounding = [n for n in layer.nodes if n.op.has_range and not isinstance(n.op, ops.Rescale)]
         main = rounding[-1] if step.is_live and rounding else None
         position = layer.nodes.index(main) if main else len(layer.nodes)
         for node in layer.nodes[:position]:
@@ -129,7 +135,9 @@ class Simulation:
                 product = node.op.real({}, product)
             self._float.known[step.product] = product.astype(step.product.dtype)
         y = self._float(step.output).astype(jnp.float32)
-        return self._round(main.name, y) if main else Signal(y)
+        signal, last = self._round(main.name, y) if main else Signal(y), layer.nodes[-1:]
+        narrows = main and isinstance(last[0].op, ops.Rescale)
+        return self._run_node(last[0], [signal]) if narrows else signal
 
     def _run_node(self, node: Node, inputs: Sequence[Signal]) -> Signal:
         params, reals = self._params.get(node.name, {}), [signal.real for signal in inputs]
@@ -178,7 +186,7 @@ def _simulate(
     stretch: jax.Array | None,
 ) -> tuple[Signal, jax.Array]:
     """The output, and its value before rounding."""
-    y, codes = op.simulate(params, site, *zip(*inputs, strict=True))
+    y, codes = op.simulate(params, site, [x.real for x in inputs], [x.codes for x in inputs])  # type: ignore[misc]
     if op.has_range:
         return on_grid(y, codes, site.output, stretch), lax.stop_gradient(y)
     return Signal(straight_through(site.output.dequantize(codes), y), codes), lax.stop_gradient(y)
@@ -196,14 +204,6 @@ def _are_sound(params: ops.Params) -> jax.Array:
     if "function" in params:
         return ~jnp.any(jnp.array([jnp.isnan(x).any() for x in arrays], bool))
     return jnp.isfinite(sum(map(jnp.sum, arrays)))
-
-
-def _or_nan(sound: jax.Array, y: jax.Array) -> jax.Array:
-    return (
-        y * jnp.where(sound, 1, jnp.nan).astype(y.dtype)
-        if jnp.issubdtype(y.dtype, jnp.floating)
-        else y
-    )
 
 
 @jax.jit

@@ -35,7 +35,7 @@ def float_conv(
 
 def at_largest_code(x: jax.Array, codes: jax.Array, window: Window) -> jax.Array:
     """The element of `x` where each window of `codes` has its first maximum."""
-    views = window.views(window.pad(codes.astype(jnp.int32), -129))
+    views = window.views(window.pad(codes.astype(jnp.int32), -(2**15) - 1))
     keys = [view * 256 + (127 - tap) for tap, view in enumerate(views)]
     winner = (127 - (functools.reduce(lax.max, keys) & 255)).astype(jnp.int8)
     candidates = enumerate(window.views(window.pad(x, 0)))

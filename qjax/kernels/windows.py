@@ -61,6 +61,8 @@ class Window:
         initial = np.asarray(initial, padded.dtype)
         if padded.shape[1:3] == self.size:
             return lax.reduce(padded, initial, combine, (1, 2))[:, None, None]
+        if self.size == (1, padded.shape[2]) and self.strides[0] == 1:
+            return lax.reduce(padded, initial, combine, (2,))[:, :, None]
         if self.taps <= MAX_UNROLLED_TAPS:
             return functools.reduce(combine, self.views(padded))
         size, strides = (1, *self.size, 1), (1, *self.strides, 1)

@@ -88,7 +88,7 @@ class GatedIntegers:
 
 
 def _rounds(op: ops.Op) -> bool:
-    return op.has_range or isinstance(op, ops.Weighted)
+    return op.has_range or not op.keeps_grid or isinstance(op, ops.Weighted)
 
 
 def _output(bits: int) -> Tensor:
@@ -113,10 +113,11 @@ def _layers(
             after += scale_bits(spec, scales) // 8
             by = "channel" if scales == shape[-1] else "tensor"
             tensors.insert(0, Tensor("weights", spec.format, by))
-        return Layer(node.name, ops.NAMES[type(node.op)], tuple(tensors), before(node.name), after)
+        return Layer(node.name, ops.name_of(node.op), tuple(tensors), before(node.name), after)
 
     ports = (
-        Layer(p.name, "input", (_output(8),), before(p.name), _GRID_BYTES) for p in graph.inputs
+        Layer(p.name, "input", (_output(p.bits),), before(p.name), _GRID_BYTES)
+        for p in graph.inputs
     )
     return (*ports, *map(layer, graph.nodes))
 

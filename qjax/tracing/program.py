@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from qjax.tracing import nesting, source
+from qjax.tracing import nesting, scans, source
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -142,11 +143,35 @@ def _flatten(
             # JAX traces its own functions once, so their equations point at the first caller.
             cached = source.is_library_function(nesting.opened(inner)[0])
             outputs = _flatten(inner, inputs, equations, traceback if cached else call_site)
+        elif original.primitive.name == "scan" and any(v.is_activation for v in inputs):
+            marks = [value.is_activation for value in inputs]
+            copies = scans.unrolled(original, marks, _growing(original, marks))
+            outputs = _flatten(copies, inputs, equations, call_site)
         else:
             equations.append(_equation(len(equations), inputs, original, traceback))
             outputs = list(equations[-1].outputs)
         values.update(zip(original.outvars, outputs, strict=True))
     return list(read(jaxpr.outvars))
+
+
+def _growing(scan: core.JaxprEqn, activations: list[bool]) -> list[bool]:
+    """For each carry, whether it is a float array that becomes an activation on the way."""
+    body = scan.params["jaxpr"]
+    constants, first, rows = nesting.split_scan(scan, activations)
+    if scans.size(body) > scans.MAX_EQUATIONS:
+        return first
+    carry, before = first, None
+    while carry != before:
+        marks = zip(nesting.opened(body)[0].invars, (*constants, *carry, *rows), strict=True)
+        results = _flatten(body, [_value(var, is_activation=on) for var, on in marks], [], None)
+        before, carry = (
+            carry,
+            [on or y.is_activation for on, y in zip(carry, results, strict=False)],
+        )
+    return [
+        now and not at_first and bool(y.shape) and jnp.issubdtype(y.dtype, jnp.floating)
+        for now, at_first, y in zip(carry, first, results, strict=False)
+    ]
 
 
 def _equation(

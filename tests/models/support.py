@@ -72,6 +72,11 @@ def assert_runtimes_agree(model, *codes, imported=False):
         or not qjax.files.inexact(model, runtime.suffix)
     ]
     results = qjax.verify(model, *codes, using=using)
+    # A format may refuse an op by name. Those that hold every op may not.
+    lacking = {r.name for r in using if r.suffix not in (".tflite", ".mlir")}
+    results = [
+        r for r in results if not (r.runtime in lacking and "cannot write" in (r.error or ""))
+    ]
     assert [result for result in results if result.differing or not result.compared] == []
 
 
@@ -81,8 +86,11 @@ def on_reals(path, inputs):
     interpreter.allocate_tensors()
     for details, x in zip(interpreter.get_input_details(), inputs, strict=True):
         scale, zero_point = details["quantization"]
-        codes = np.rint(np.asarray(x, np.float32) / np.float32(scale)) + zero_point
-        interpreter.set_tensor(details["index"], codes.clip(-128, 127).astype(np.int8))
+        limits = np.iinfo(details["dtype"])
+        codes = np.rint(np.asarray(x, np.float32) / np.float32(scale or 1)) + zero_point
+        interpreter.set_tensor(
+            details["index"], codes.clip(limits.min, limits.max).astype(limits.dtype)
+        )
     interpreter.invoke()
     return [
         (interpreter.get_tensor(details["index"]) - np.float32(details["quantization"][1]))

@@ -21,18 +21,19 @@ def dense():
     [
         (lambda m, x: jnp.sort(m.a(x)), "`sort` has no integer form"),
         (lambda m, x: jnp.cumsum(m.a(x), 1), "`cumsum`"),
-        (lambda m, x: nnx.softmax(m.a(x)), "`div`.*divisor depends on the input"),
-        (lambda m, x: m.a(x) @ x.T, "both of its operands"),
-        (lambda m, x: m.norm(x), "`rsqrt` in LayerNorm.*own statistics"),
+        (lambda m, x: nnx.softmax(m.a(x) + x), "added to the logits.*as booleans"),
+        (lambda m, x: jnp.where(x > 0, m.a(x), -1e9), "no softmax follows"),
+        (lambda m, x: m.norm(x), "`rsqrt` in GroupNorm.*own statistics"),
+        (lambda m, x: m.a.kernel[...][x.astype(int)], "indices come from `convert_element_type`"),
         (lambda m, x: jnp.maximum(x, m.a(x)), "`max`"),
         (lambda m, x: m.a(x).argmax(1), "`argmax`"),
         (lambda m, x: m.a(x) > 0, "its result is bool"),
         (lambda m, x: x + jax.random.normal(jax.random.key(0), x.shape), "random in eval mode"),
-        (lambda m, x: jax.lax.scan(lambda h, row: (h + row, h), x[0], x)[1], "`scan`"),
+        (lambda m, x: jax.lax.fori_loop(0, 10**6, lambda i, h: m.a(h), x), "1,000,000 steps"),
     ],
 )
 def test_an_op_with_no_integer_form_is_named_with_its_line(forward, message):
-    model = Net(forward, a=dense(), norm=nnx.LayerNorm(6, rngs=nnx.Rngs(0)))
+    model = Net(forward, a=dense(), norm=nnx.GroupNorm(6, 2, rngs=nnx.Rngs(0)))
     with pytest.raises(qjax.UnsupportedOpError, match=message) as raised:
         qjax.wrap(model, "int8", X)
     assert f"test_errors.py:{forward.__code__.co_firstlineno}: (lambda m, x" in str(raised.value)

@@ -119,7 +119,7 @@ def test_no_damage_goes_unnoticed(converted, saved):
     ("metadata", "message"),
     [
         (None, "holds no qjax graph"),
-        ({"qjax": json.dumps({"graph": {"version": 2}})}, "format version 2.*Upgrade"),
+        ({"qjax": json.dumps({"graph": {"version": 3}})}, "format version 3.*Upgrade"),
         ({"qjax": "[" * 100_000}, "graph is damaged"),
         ({"qjax": " " * (2**24 + 101)}, "larger than"),
     ],

@@ -12,6 +12,7 @@ from qjax.files.c.header import write_header
 from qjax.files.c.moves import paste
 from qjax.files.c.operators import write_op
 from qjax.files.c.program import Program, Step
+from qjax.files.refusing import INT8_OPS, check_int8
 from qjax.integer import ops
 from qjax.integer.graph import Port, Shape, tensor_shapes
 from qjax.integer.grid import HIGHEST, LOWEST
@@ -39,6 +40,7 @@ int32_t {prefix}_self_test(int8_t *arena);
 
 
 def encode(model: IntegerModel, name: str) -> dict[str, bytes]:
+    check_int8(model.graph, INT8_OPS, ".c")
     shapes = tensor_shapes(model.graph, model.numbers)
     plan = arena.plan(model.graph, shapes)
     if plan.size > MAX_BYTES:

@@ -9,6 +9,7 @@ from qjax.files import format_module
 from qjax.files.ethos_u.constraints import CONSTRAINTS, SUFFIXES, TARGETS, TOSA, U55
 from qjax.files.ethos_u.limits import Placed
 from qjax.files.ethos_u.rewriting import for_u55
+from qjax.files.refusing import INT8_OPS, check_int8
 from qjax.integer import ops
 from qjax.integer.graph import tensor_shapes
 from qjax.integer.model import IntegerModel
@@ -55,6 +56,7 @@ def _adapted(model: IntegerModel, target: str, suffix: str) -> IntegerModel:
         raise ValueError(
             f"Vela compiles {' and '.join(SUFFIXES)} files for {target}; got {suffix}."
         )
+    check_int8(model.graph, INT8_OPS, target)
     # Vela compiles for fixed shapes, and refuses a free size on any axis but the first.
     model = dataclasses.replace(model, graph=dataclasses.replace(model.graph, any_batch=False))
     return for_u55(model, suffix) if target == U55 else model

@@ -10,12 +10,13 @@ from qjax.errors import UnsupportedOpError
 from qjax.files.onnx import rounding
 from qjax.files.onnx.builder import Builder, Operand, Tensor, unsigned
 from qjax.files.onnx.softmax import write_softmax
+from qjax.files.refusing import INT8_OPS
 from qjax.integer import ops
 from qjax.integer.grid import LOWEST
 from qjax.integer.ops.elementwise import ADD_HEADROOM
 from qjax.kernels.windows import Window
 
-SUPPORT = dict.fromkeys(ops.NAMES, "")
+SUPPORT = dict.fromkeys(INT8_OPS, "")
 _ZERO = unsigned(0)
 _BEYOND = np.iinfo(np.int64).max
 

@@ -7,7 +7,8 @@ from onnx import helper
 
 from qjax.files.onnx import rounding
 from qjax.files.onnx.builder import Builder, Tensor, unsigned
-from qjax.files.onnx.operators import write_op
+from qjax.files.onnx.operators import SUPPORT, write_op
+from qjax.files.refusing import check_int8
 from qjax.integer.graph import Port, tensor_shapes
 from qjax.integer.model import IntegerModel
 
@@ -16,6 +17,7 @@ _SIGN_BIT = unsigned(0)
 
 
 def encode(model: IntegerModel, name: str) -> dict[str, bytes]:
+    check_int8(model.graph, SUPPORT, ".onnx")
     graph, numbers, add = model.graph, jax.device_get(model.numbers), Builder()
     batch_size = graph.inputs[0].shape[0] if graph.any_batch else None
     shapes = tensor_shapes(graph, numbers)

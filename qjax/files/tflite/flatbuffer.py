@@ -1,6 +1,7 @@
 """Tensors, buffers and operators, collected and packed into a .tflite flatbuffer."""
 
 import dataclasses
+import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,14 @@ from numpy.typing import ArrayLike
 
 _ALIGNMENT = 16
 _MAX_BYTES = 2**31 - 2**24  # A flatbuffer's offsets are signed 32-bit numbers.
+# The versions in which operators came to take int16.
+_INT16_VERSIONS = {
+    **dict.fromkeys(
+        ("ADD", "SUB", "BATCH_MATMUL", "CONCATENATION", "MAX_POOL_2D", "PAD", "PADV2"), 3
+    ),
+    **dict.fromkeys(("CONV_2D", "MUL", "MAXIMUM", "MINIMUM"), 4),
+    **dict.fromkeys(("DEPTHWISE_CONV_2D", "TRANSPOSE"), 5),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +41,8 @@ class Writer:
         self._tensors: list[schema.TensorT] = []
         self._operators: list[schema.OperatorT] = []
         self._buffers = [schema.BufferT()]
+        self._filled: dict[bytes, int] = {}
+        self._numbers: dict[int, int] = {}
         self._codes: dict[tuple[str, int], int] = {}
 
     def tensor(
@@ -56,17 +67,29 @@ class Writer:
         self._tensors.append(tensor)
         return len(self._tensors) - 1
 
-    def constant(self, name: str, array: ArrayLike, scales: Scales | None = None) -> int:
-        """Adds an int8 array as it is, and any other as int32."""
+    def constant(
+        self, name: str, array: ArrayLike, scales: Scales | None = None, wide: bool = False
+    ) -> int:
+        """Adds int8 and int16 as they are, and any other array as int32, or int64 if `wide`."""
         array = np.asarray(array)
-        array = array if array.dtype == np.int8 else array.astype("<i4")
+        array = array if array.itemsize <= 2 else array.astype("<i8" if wide else "<i4")
         index = self.tensor(name, array.shape, scales, array.dtype.name)
         self.fill(index, array)
         return index
 
+    def number(self, value: int) -> int:
+        """An int32 scalar."""
+        if value not in self._numbers:
+            self._numbers[value] = self.constant(str(value), value)
+        return self._numbers[value]
+
     def fill(self, index: int, array: np.ndarray) -> None:
-        self._tensors[index].buffer = len(self._buffers)
-        self._buffers.append(_AlignedBuffer(data=array.ravel().view(np.uint8)))
+        """Equal contents share a buffer, as the weights of a scan's steps do."""
+        data = array.ravel().view(np.uint8)
+        buffer = self._filled.setdefault(hashlib.sha256(data.data).digest(), len(self._buffers))
+        self._tensors[index].buffer = buffer
+        if buffer == len(self._buffers):
+            self._buffers.append(_AlignedBuffer(data=data))
 
     def operator(
         self,
@@ -79,6 +102,8 @@ class Writer:
     ) -> int:
         """Adds the built-in operator `code`, with the options table of the given name."""
         operator = schema.OperatorT()
+        if self._tensors[output].type == schema.TensorType.INT16:
+            version = max(version, _INT16_VERSIONS.get(code, 1))
         operator.opcodeIndex = self._codes.setdefault((code, version), len(self._codes))
         operator.inputs, operator.outputs = list(inputs), [output]
         if options is not None:

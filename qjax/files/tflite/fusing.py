@@ -1,8 +1,7 @@
 """Padding and clamps: inside an operator where it has room for them, else as operators."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,7 +11,6 @@ from ai_edge_litert import schema_py_generated as schema
 from qjax.files.tflite.flatbuffer import Writer
 from qjax.files.tflite.tensors import Activation
 from qjax.integer import ops
-from qjax.integer.grid import HIGHEST, LOWEST
 from qjax.kernels.windows import Window
 
 FUSED_ACTIVATIONS = {
@@ -48,22 +46,26 @@ def write_clamped(
     code: str,
     version: int,
     inputs: Sequence[int],
-    options: str,
+    options: str | None,
     **fields: Any,
 ) -> None:
-    """An operator and its clamp, which is fused if a built-in activation has the same bounds."""
-    write: Callable[..., int] = functools.partial(writer.operator, code, version, inputs, **fields)
-    for name, bounds in FUSED_ACTIVATIONS.items():
-        steps = np.array(bounds) / y.grid.scale + y.grid.zero_point
+    """An operator and its clamp. A built-in activation sets those of its bounds that it can."""
+    limits, can_fuse = np.iinfo(y.grid.dtype), code not in ("BATCH_MATMUL", "QUANTIZE")
+    choices = []
+    for name, bounds in FUSED_ACTIVATIONS.items() if can_fuse else [("NONE", (-np.inf, np.inf))]:
+        steps = (np.array(bounds) / y.grid.scale + y.grid.zero_point).clip(limits.min, limits.max)
         # Runtimes find the bounds' codes in different ways, so a near tie will not do.
-        if np.all(np.abs(steps.clip(LOWEST, HIGHEST) - c["clamp"]) < 0.499):
-            activation = getattr(schema.ActivationFunctionType, name)
-            write(y.index, options, fusedActivationFunction=activation)
-            return
-    source = write(y.declare(writer, ":unclamped").index, options)
-    targets = (y.declare(writer, ":floored"), y)
-    for name, bound, target in zip(("MAXIMUM", "MINIMUM"), c["clamp"], targets, strict=True):
-        limit = writer.constant(f"{y.name}:{name.lower()}", bound, y.scales)
+        meets = np.abs(steps - c["clamp"]) < 0.499
+        if np.all(meets | np.isinf(bounds)):
+            choices.append((name, np.flatnonzero(~meets)))
+    name, left = min(choices, key=lambda choice: len(choice[1]))
+    if can_fuse:
+        fields["fusedActivationFunction"] = getattr(schema.ActivationFunctionType, name)
+    targets = [*(y.declare(writer, (":unclamped", ":floored")[end]) for end in left), y]
+    source = writer.operator(code, version, inputs, targets[0].index, options, **fields)
+    for end, target in zip(left, targets[1:], strict=True):
+        name = ("MAXIMUM", "MINIMUM")[end]
+        limit = writer.constant(f"{y.name}:{name.lower()}", c["clamp"][end], y.scales)
         source = writer.operator(name, 2, [source, limit], target.index, "MaximumMinimum")
 
 
@@ -72,5 +74,5 @@ def write_pad(writer: Writer, widths: Any, value: Any, x: Activation, y: Activat
     if value == y.grid.zero_point:
         writer.operator("PAD", 2, inputs, y.index, "Pad")
     else:
-        fill = writer.constant(f"{y.name}:value", np.int8(value), y.scales)
+        fill = writer.constant(f"{y.name}:value", np.asarray(value, y.grid.dtype), y.scales)
         writer.operator("PADV2", 2, [*inputs, fill], y.index, "PadV2")

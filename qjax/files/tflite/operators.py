@@ -3,7 +3,9 @@
 The numbers beside the operators are the versions in which they came to take int8.
 """
 
+import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,8 +14,9 @@ from qjax.files.tflite.flatbuffer import Scales, Writer
 from qjax.files.tflite.fusing import windowed, write_clamped, write_pad
 from qjax.files.tflite.tables import write_table
 from qjax.files.tflite.tensors import Activation
+from qjax.files.tflite.wide_tables import write_wide_table
 from qjax.integer import ops
-from qjax.integer.grid import LOWEST
+from qjax.kernels.windows import Window
 
 _MAX_CONCAT_INPUTS = 10  # In tflite-micro.
 
@@ -31,6 +34,29 @@ def _dense(op: ops.Dense, writer: Writer, c: ops.Constants, xs: Inputs, y: Activ
     inputs = [xs[0].index, *_weights_and_bias(writer, c, c["weights"].T, 0, xs[0], y)]
     write_clamped(
         writer, c, y, "FULLY_CONNECTED", 5, inputs, "FullyConnected", keepNumDims=len(y.shape) != 2
+    )
+
+
+@write_op.register
+def _dense16(op: ops.Dense16, writer: Writer, c: ops.Constants, xs: Inputs, y: Activation) -> None:
+    """As a convolution: LiteRT's FULLY_CONNECTED rounds int16 as no other runtime does."""
+    rows = math.prod(y.shape[:-1])
+    free = -1 if -1 in y.signature else rows
+    image, result = (
+        end.reshaped((1, rows, 1, end.shape[-1]), (1, free, 1, end.shape[-1])) for end in (xs[0], y)
+    )
+    image = dataclasses.replace(image, name=y.name).declare(writer, ":rows")
+    result = result.declare(writer, ":image")
+    _reshape(ops.Reshape(image.signature), writer, {}, xs, image)
+    _conv(
+        ops.Conv(Window((1, 1))),
+        writer,
+        {**c, "weights": c["weights"][None, None]},
+        [image],
+        result,
+    )
+    _reshape(
+        ops.Reshape(y.signature if y.signature.count(-1) < 2 else y.shape), writer, {}, [result], y
     )
 
 
@@ -54,9 +80,38 @@ def _conv(
 
 
 @write_op.register
-def _binary(op: ops.Binary, writer: Writer, c: ops.Constants, xs: Inputs, y: Activation) -> None:
-    name = ("Sub" if op.subtract else "Add") if isinstance(op, ops.Add) else "Mul"
-    write_clamped(writer, c, y, name.upper(), 2, [x.index for x in xs], name)
+def _add(
+    op: ops.Add | ops.Add16, writer: Writer, c: ops.Constants, xs: Inputs, y: Activation
+) -> None:
+    name = "Sub" if op.subtract else "Add"
+    # LiteRT has an older int16 kernel for powers of two, which rounds in another way.
+    fields = {"potScaleInt16": False} if isinstance(op, ops.Add16) else {}
+    write_clamped(writer, c, y, name.upper(), 2, [x.index for x in xs], name, **fields)
+
+
+@write_op.register
+def _mul(
+    op: ops.Mul | ops.Mul16, writer: Writer, c: ops.Constants, xs: Inputs, y: Activation
+) -> None:
+    is_matrix = isinstance(op, ops.MatMul | ops.MatMul16)
+    code, options = ("BATCH_MATMUL", "BatchMatMul") if is_matrix else ("MUL", "Mul")
+    write_clamped(writer, c, y, code, 2, [x.index for x in xs], options)
+
+
+@write_op.register
+def _rescale(op: ops.Rescale, writer: Writer, c: ops.Constants, xs: Inputs, y: Activation) -> None:
+    write_clamped(writer, c, y, "QUANTIZE", 2, [xs[0].index], None)
+
+
+@write_op.register
+def _lookup(op: ops.Lookup, writer: Writer, c: ops.Constants, xs: Inputs, y: Activation) -> None:
+    rows = writer.constant(f"{y.name}:codes", c["codes"], y.scales)
+    writer.operator("GATHER", 2, [rows, xs[0].index], y.index, "Gather")
+
+
+@write_op.register
+def _table16(op: ops.Table16, writer: Writer, c: ops.Constants, xs: Inputs, y: Activation) -> None:
+    write_wide_table(writer, c["entries"], xs[0], y)
 
 
 @write_op.register
@@ -66,7 +121,7 @@ def _table(op: ops.Table, writer: Writer, c: ops.Constants, xs: Inputs, y: Activ
 
 @write_op.register
 def _max_pool(op: ops.MaxPool, writer: Writer, c: ops.Constants, xs: Inputs, y: Activation) -> None:
-    source, fields = windowed(writer, op.window, xs[0], y, LOWEST)
+    source, fields = windowed(writer, op.window, xs[0], y, np.iinfo(y.grid.dtype).min)
     fields["filterHeight"], fields["filterWidth"] = op.window.size
     writer.operator("MAX_POOL_2D", 2, [source], y.index, "Pool2D", **fields)
 
@@ -142,7 +197,8 @@ def _softmax(op: ops.Softmax, writer: Writer, c: ops.Constants, xs: Inputs, y: A
 def _weights_and_bias(
     writer: Writer, c: ops.Constants, weights: np.ndarray, axis: int, x: Activation, y: Activation
 ) -> list[int]:
+    bias_scales = Scales(c["weight_scale"] * x.grid.scale)
     return [
         writer.constant(f"{y.name}:weights", weights, Scales(c["weight_scale"], axis=axis)),
-        writer.constant(f"{y.name}:bias", c["bias"], Scales(c["weight_scale"] * x.grid.scale)),
+        writer.constant(f"{y.name}:bias", c["bias"], bias_scales, wide=x.grid.bits == 16),
     ]

@@ -22,18 +22,21 @@ class Activation:
     index: int = -1
 
     @property
-    def scales(self) -> Scales:
-        return Scales(*self.grid)
+    def scales(self) -> Scales | None:
+        return None if self.grid.bits == 32 else Scales(*self.grid)
 
-    def declare(self, writer: Writer, suffix: str = "", dtype: str = "int8") -> "Activation":
+    def declare(self, writer: Writer, suffix: str = "", dtype: str | None = None) -> "Activation":
         """Adds the tensor; or with a suffix, one like it for a step on the way to it."""
         if len(self.shape) > MAX_RANK:
             raise UnsupportedOpError(
                 f"{self.name!r} has {len(self.shape)} axes; LiteRT's kernels take up to {MAX_RANK}."
             )
-        name, scales = self.name + suffix, self.scales if dtype == "int8" else None
-        index = writer.tensor(name, self.shape, scales, dtype, self.signature)
+        name, scales = self.name + suffix, None if dtype else self.scales
+        index = writer.tensor(name, self.shape, scales, dtype or self.grid.dtype, self.signature)
         return dataclasses.replace(self, name=name, index=index)
+
+    def reshaped(self, shape: Shape, signature: Shape) -> "Activation":
+        return dataclasses.replace(self, shape=shape, signature=signature)
 
     def resized(self, sizes: dict[int, int]) -> "Activation":
         def replaced(shape: Sequence[int]) -> Shape:

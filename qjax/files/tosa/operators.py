@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from qjax.files.refusing import INT8_OPS
 from qjax.files.tosa import arithmetic, moves, softmax
 from qjax.files.tosa.arithmetic import binary, clamp, requantize, widen
 from qjax.files.tosa.block import MAX_WINDOW, PROPAGATE_NAN, Block, Tensor
@@ -21,7 +22,7 @@ Inputs = Sequence[Tensor]
 _ACCUMULATOR = element_of(np.int32, "A sum").code
 _WINDOW = f"window, stride and padding up to {MAX_WINDOW}"
 
-SUPPORT: dict[type[ops.Op], str] = dict.fromkeys(ops.BY_NAME.values(), "") | {
+SUPPORT: dict[type[ops.Op], str] = dict.fromkeys(INT8_OPS, "") | {
     ops.AveragePool: _WINDOW,
     ops.Conv: f"{_WINDOW}; one operator for each group, unless depthwise",
     ops.Dense: "an imported layer can be 1 step off, if `qjax.files.inexact` lists it",

@@ -9,8 +9,19 @@ from qjax.errors import UnsupportedOpError
 from qjax.integer import ops, scales
 from qjax.integer.graph import Graph, Node, Port
 from qjax.integer.learned import Learned
-from qjax.integer.lifting import arithmetic, moves, pools, products
-from qjax.integer.lifting.builder import Builder, Layer, MakeParams, unsupported
+from qjax.integer.lifting import (
+    arithmetic,
+    choices,
+    lookups,
+    moves,
+    norms,
+    operands,
+    pools,
+    products,
+    softmax,
+)
+from qjax.integer.lifting.builder import Builder, Layer, MakeParams, Pattern, unsupported
+from qjax.integer.lifting.widening import widen
 from qjax.integer.lifting.widths import assign_widths
 from qjax.recipe import Recipe
 from qjax.tracing.constants import fixed_value
@@ -22,7 +33,7 @@ _RULES: dict[str, Callable[[Builder, Equation], None]] = {
     "dot_general": products.dot,
     **dict.fromkeys(("reduce_window_max", "reduce_window_sum"), pools.pool),
     **dict.fromkeys(("reduce_max", "reduce_sum"), pools.reduce),
-    **dict.fromkeys(("add", "sub", "mul", "div"), arithmetic.binary),
+    **dict.fromkeys(("add", "sub", "mul", "div", "and", "or"), arithmetic.binary),
     **dict.fromkeys(("reshape", "squeeze"), moves.reshape),
     **dict.fromkeys(("split", "unstack"), moves.split),
     **dict.fromkeys(("concatenate", "stack"), moves.concatenate),
@@ -33,6 +44,8 @@ _RULES: dict[str, Callable[[Builder, Equation], None]] = {
     "dynamic_slice": moves.dynamic_slice,
     "pad": moves.pad,
     "gather": moves.gather,
+    "select_n": choices.select,
+    "optimization_barrier": operands.barrier,
 }
 _MODE_HINT = "If an argument selects the mode, give its eval value to wrap, such as train=False"
 
@@ -44,6 +57,7 @@ class Lifted:
     layers: list[Layer]
     params: Mapping[str, MakeParams]
     learned: Learned
+    flags: frozenset[str]
 
 
 def lift(
@@ -61,19 +75,22 @@ def lift(
     """
     if not outputs or not all(value.is_activation for value in outputs):
         raise UnsupportedOpError("The model must return arrays that all depend on its inputs.")
-    builder = Builder(program, outputs, leaf_paths, recipe)
+    builder = Builder(program, outputs, leaf_paths, recipe, _recognize)
     for equation in builder.equations:
         if equation not in builder.absorbed:
             _lift_equation(builder, equation)
 
-    def ports(values: Sequence[Value]) -> tuple[Port, ...]:
-        return tuple(Port(builder.tensor(v), v.shape, jnp.dtype(v.dtype).name) for v in values)
-
     def graph() -> Graph:
-        returned = ports(outputs)
+        names = [builder.tensor(value) for value in outputs]
         nodes = tuple(node for layer in builder.layers for node in layer.nodes)
-        return Graph(ports(program.inputs), nodes, returned)
+        bare = Graph(tuple(builder.ports.values()), nodes, ())
+        returned = tuple(
+            Port(name, value.shape, jnp.dtype(value.dtype).name, bits=bare.bits[name])
+            for name, value in zip(names, outputs, strict=True)
+        )
+        return dataclasses.replace(bare, outputs=returned)
 
+    widen(builder, graph())
     _separate_grids(builder, scales.find_conflicts(graph()))
     widths, whole = assign_widths(builder, graph()), graph()
     groups, owners = scales.grid_groups(whole), dict[str, str]()
@@ -83,21 +100,28 @@ def lift(
         if widths[name].learned
     }
     learned = Learned(activations, builder.learned_weights, step_leaves)
-    return Lifted(program, whole, builder.layers, builder.params, learned)
+    return Lifted(program, whole, builder.layers, builder.params, learned, frozenset(builder.flags))
+
+
+def _recognize(equation: Equation) -> Pattern | None:
+    found = (rule.recognize(equation) for rule in (softmax, norms, lookups, choices))
+    return next(filter(None, found), None)
 
 
 def _lift_equation(builder: Builder, equation: Equation) -> None:
     if any(value.is_random for value in equation.inputs):
         raise unsupported(equation, f"it is random in eval mode. {_MODE_HINT}")
     if _is_inverse_root(equation) and _is_statistic(equation.inputs[0]):
-        reason = "int8 is too coarse to normalize by the input's own statistics"
+        reason = "only layer, RMS and instance norms may normalize by the input's own statistics"
         raise unsupported(equation, f"{reason}. {_MODE_HINT}")
     if not all(all(value.shape) for value in equation.outputs if builder.readers[value]):
         if all(r and r.name == "concatenate" for v in equation.outputs for r in builder.readers[v]):
             return
         raise unsupported(equation, "its result is empty")
     roots = {builder.roots.get(value, value) for value in equation.activations}
-    if len(roots) == 1 and is_pointwise(equation):
+    if equation in builder.patterns:
+        builder.patterns[equation].lift(builder, equation)
+    elif len(roots) == 1 and is_pointwise(equation):
         builder.roots[equation.outputs[0]] = roots.pop()
     elif equation.name in _RULES:
         _RULES[equation.name](builder, equation)
@@ -127,7 +151,8 @@ def _separate_grids(builder: Builder, conflicts: Mapping[str, tuple[Node, list[i
             inputs = list(node.inputs)
             for position in positions:
                 name = builder.name_after("rescale", inputs[position])
-                nodes.append(Node(name, ops.Table(), (inputs[position],)))
+                op = ops.Rescale() if node.bits == 16 else ops.Table()
+                nodes.append(Node(name, op, (inputs[position],), node.bits))
                 inputs[position] = name
             nodes.append(dataclasses.replace(node, inputs=tuple(inputs)))
         layer.nodes = nodes

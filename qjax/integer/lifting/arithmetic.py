@@ -1,9 +1,13 @@
 """Rules for arithmetic that is not a table: on two activations, or with arrays of constants."""
 
 import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
 
 from qjax.integer import ops
-from qjax.integer.lifting import layout
+from qjax.integer.lifting import layout, operands
 from qjax.integer.lifting.builder import Builder, unsupported
 from qjax.integer.lifting.epilogue import (
     absorb,
@@ -13,24 +17,54 @@ from qjax.integer.lifting.epilogue import (
 )
 from qjax.integer.lifting.pools import emit_sum
 from qjax.kernels.windows import Window
-from qjax.tracing.constants import compact
+from qjax.tracing.constants import compact, fence
+from qjax.tracing.pointwise import Chain
 from qjax.tracing.program import Equation
+from qjax.tracing.views import View
 
 
 def binary(builder: Builder, equation: Equation) -> None:
-    """Add, sub or mul of two activations; or those, or div, of one and an array of constants."""
-    if len(equation.activations) == 1:
+    """Of two activations, or of one and an array of constants. Flags are 0 and 1."""
+    (a, b), (y,), name = equation.inputs, equation.outputs, equation.name
+    if name in ("and", "or") and y.dtype != bool:
+        raise unsupported(equation, "its operands are not booleans")
+    if name == "div" and not jnp.issubdtype(y.dtype, jnp.floating):
+        raise unsupported(equation, "it divides integers")
+    if len(equation.activations) == 1 and not _is_plain_operand(builder, equation):
         return _scale_and_shift(builder, equation)
-    if equation.name == "div":
-        raise unsupported(equation, "its divisor depends on the input")
-    rank = len(equation.outputs[0].shape)
+    root = builder.roots.get(b, b) if name == "div" else b
+    first, *_ = builder.begin(*(value for value in (a, root) if value.is_activation))
     tensors = [
-        builder.emit_all(layout.reshape(value.shape, value.shape or (1,) * rank), tensor)
-        for value, tensor in zip(equation.inputs, builder.begin(*equation.inputs), strict=True)
+        builder.emit_all(
+            layout.reshape(x.shape, x.shape or (1,) * len(y.shape)), builder.tensors[x]
+        )
+        if x.is_activation
+        else operands.constant(builder, View.of(x), len(y.shape), first)
+        for x in (a, root)
     ]
-    bounds, end = absorb_clamp(builder, equation.outputs[0])
-    op = ops.Mul() if equation.name == "mul" else ops.Add(subtract=equation.name == "sub")
+    if name == "div":
+        tensors[1] = builder.emit_table(Chain(root, b), tensors[1], _reciprocal)
+    bounds, end = ((None, 1.0), y) if y.dtype == bool else absorb_clamp(builder, y)
+    op = ops.Mul() if name in ("mul", "div", "and") else ops.Add(subtract=name == "sub")
     builder.end(end, builder.emit(dataclasses.replace(op, bounds=bounds), *tensors))
+    builder.flags.update([builder.tensors[end]] * (y.dtype == bool))
+
+
+def _reciprocal(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    return fence(1 / function(x))
+
+
+def _is_plain_operand(builder: Builder, equation: Equation) -> bool:
+    """Whether its constant is better stored as a tensor than as a gain or bias by channel."""
+    (operand,) = (value for value in equation.inputs if not value.is_activation)
+    if equation.name == "div":
+        return not equation.inputs[0].is_activation
+    if affine_steps(equation) is None:
+        return True
+    # A channel takes several times the room of an element, as for a position embedding.
+    name = builder.layer_name([operand]) or ""
+    is_wide = builder.recipe.input_width(name, "add").bits == 16
+    return is_wide and len(compact(operand).varying_axes) > 1
 
 
 def _scale_and_shift(builder: Builder, equation: Equation) -> None:
@@ -43,8 +77,7 @@ def _scale_and_shift(builder: Builder, equation: Equation) -> None:
         if affine_steps(x.producer) is None:
             break
         equation, (x,) = x.producer, x.producer.activations
-    rest = [axis for axis in range(len(x.shape)) if axis not in channels]
-    groups = [rest[:1], rest[1:-1], rest[1:][-1:], channels]
+    groups = layout.by_channel(len(x.shape), channels)
     (tensor,) = builder.begin(x)
     tensor = builder.emit_all(layout.merge_axes(x.shape, groups), tensor)
     epilogue = absorb(builder, x, channels, first=equation)

@@ -9,6 +9,7 @@ import numpy as np
 
 from qjax.integer import ops
 from qjax.integer.graph import Shape
+from qjax.tracing.views import View
 
 Axes = Sequence[int]
 
@@ -38,6 +39,19 @@ def split_axes(shape: Shape, groups: Sequence[Axes]) -> list[ops.Op]:
     order = [axis for group in groups for axis in group]
     permuted = tuple(shape[axis] for axis in order)
     return reshape(merged_shape(shape, groups), permuted) + transpose(np.argsort(order).tolist())
+
+
+def by_channel(rank: int, channels: Axes) -> list[Axes]:
+    """The groups that make NHWC, with these axes as the channels."""
+    rest = [axis for axis in range(rank) if axis not in channels]
+    return [rest[:1], rest[1:-1], rest[1:][-1:], channels]
+
+
+def place(view: View, rank: int) -> list[ops.Op]:
+    """Lays a value out as it lies in the larger array, with length 1 where it is broadcast."""
+    shape = view.value.shape
+    order = sorted(range(len(shape)), key=view.axes.__getitem__)
+    return transpose(order) + reshape(tuple(shape[a] for a in order), view.shape_within(rank))
 
 
 def reshape(old: Shape, new: Sequence[int]) -> list[ops.Op]:

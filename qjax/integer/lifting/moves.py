@@ -9,7 +9,7 @@ import numpy as np
 
 from qjax.integer import ops
 from qjax.integer.graph import Shape
-from qjax.integer.lifting import layout
+from qjax.integer.lifting import layout, operands
 from qjax.integer.lifting.builder import Builder, unsupported
 from qjax.numerics.exact import HUGE
 from qjax.tracing.constants import fixed_value
@@ -105,9 +105,11 @@ def concatenate(builder: Builder, equation: Equation) -> None:
     """Also `stack`, whose pieces lack the axis."""
     axis = int(equation.params["dimension" if equation.name == "concatenate" else "axis"])
     pieces = [value for value in equation.inputs if all(value.shape)]
-    if not all(value.is_activation for value in pieces):
-        raise unsupported(equation, "one of its pieces is a constant")
-    tensors = builder.begin(*pieces)
+    computed = [value for value in pieces if value.is_activation]
+    if not computed:
+        raise unsupported(equation, "all of its pieces that depend on the input are empty")
+    builder.begin(*computed)
+    tensors = [builder.tensors.get(x) or operands.beside(builder, x, computed[0]) for x in pieces]
     if equation.name == "stack":
         shape = (*pieces[0].shape[:axis], 1, *pieces[0].shape[axis:])
         tensors = [builder.emit(ops.Reshape(shape), tensor) for tensor in tensors]

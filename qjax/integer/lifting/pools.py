@@ -99,11 +99,12 @@ def emit_sum(
     epilogue: Epilogue,
     weight: float,
     partial: bool = False,
+    name: str | None = None,
 ) -> str:
     def weights(resolve: Resolve) -> jax.Array:
         return jnp.full(epilogue.channels, weight, jnp.float32)
 
-    name = builder.name_from_parameters(epilogue.constants)
+    name = name or builder.name_from_parameters(epilogue.constants)
     return emit_weighted(builder, ops.ScaledSum(window, partial), tensor, weights, epilogue, name)
 
 

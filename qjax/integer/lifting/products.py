@@ -13,6 +13,7 @@ from qjax.integer.lifting.epilogue import (
     Epilogue,
     absorb,
 )
+from qjax.kernels.int16 import MAX_TERMS
 from qjax.kernels.windows import Window
 from qjax.tracing.program import Equation, Value
 
@@ -50,7 +51,7 @@ def conv(builder: Builder, equation: Equation) -> None:
 def dot(builder: Builder, equation: Equation) -> None:
     (y,), (summed, batched) = equation.outputs, equation.params["dimension_numbers"]
     if len(equation.activations) == 2:
-        raise unsupported(equation, "both of its operands depend on the input")
+        return _matmul(builder, equation)
     if batched[0]:
         raise unsupported(equation, "its weights have a batch axis")
     side = 0 if equation.inputs[0].is_activation else 1
@@ -65,6 +66,21 @@ def dot(builder: Builder, equation: Equation) -> None:
     inputs = [*([axis] for axis in rows), summed[side]]
     tensor = builder.emit_all(layout.merge_axes(x.shape, inputs), tensor)
     _end_weighted(builder, ops.Dense(), tensor, kernel, [summed[1 - side], columns], y, outputs)
+
+
+def _matmul(builder: Builder, equation: Equation) -> None:
+    (y,), (summed, batched) = equation.outputs, equation.params["dimension_numbers"]
+    tensors, shapes = builder.begin(*equation.inputs), []
+    for side, x in enumerate(equation.inputs):
+        free = [axis for axis in range(len(x.shape)) if axis not in (*summed[side], *batched[side])]
+        matrix = [summed[side], free] if side else [free, summed[side]]
+        groups = [batched[side][:1], batched[side][1:], *matrix]
+        tensors[side] = builder.emit_all(layout.merge_axes(x.shape, groups), tensors[side])
+        shapes.append(layout.merged_shape(x.shape, groups))
+    if shapes[0][3] > MAX_TERMS:
+        raise unsupported(equation, f"it sums more than {MAX_TERMS:,} products of activations")
+    back = layout.reshape((*shapes[0][:3], shapes[1][3]), y.shape)
+    builder.end(y, builder.emit_all(back, builder.emit(ops.MatMul(), *tensors)))
 
 
 def _end_weighted(

@@ -1,4 +1,4 @@
-"""Giving each tensor its width.
+"""Giving each tensor of up to 8 bits its width.
 
 A rule names the format in which a layer reads its inputs. A tensor gets the widest format that any
 reader asks for, and a reader that asks for less gets a table of its own in front.
@@ -13,24 +13,28 @@ from qjax.integer.lifting.builder import Builder
 from qjax.integer.scales import grid_groups
 from qjax.recipe import Width
 
-_KINDS = {"scaled_sum": "pool"}
+_KINDS = {"scaled_sum": "pool", "lookup": "embedding", "rescale": "table", "constant": "table"}
 
 
 def kind_of(op: ops.Op) -> str:
     """What a rule's `ops` calls it."""
-    return _KINDS.get(ops.NAMES[type(op)], ops.NAMES[type(op)])
+    name = ops.name_of(op).removesuffix("16")
+    return _KINDS.get(name, name)
 
 
 def assign_widths(builder: Builder, graph: Graph) -> dict[str, Width]:
     """The width of every tensor. The builder's nodes get their `bits`, and tables where needed."""
-    recipe, groups = builder.recipe, grid_groups(graph)
+    recipe, groups, stored = builder.recipe, grid_groups(graph), graph.bits
     reads: dict[tuple[str, int], Width] = {}
     raw = {port.name for port in graph.inputs}  # No layer with weights has acted on these.
     for node in graph.nodes:
         kind = kind_of(node.op)
         for position, name in enumerate(() if node.op.keeps_grid else node.inputs):
-            reads[node.name, position] = recipe.input_width(node.name, kind, first=name in raw)
-        if kind not in ("conv", "dense") and raw.issuperset(node.inputs):
+            if stored[name] <= 8:
+                width = recipe.input_width(node.name, kind, first=name in raw)
+                is_exempt = isinstance(node.op, ops.Rescale) or width.bits > 8
+                reads[node.name, position] = Width() if is_exempt else width
+        if kind not in ("conv", "dense", "embedding") and raw.issuperset(node.inputs):
             raw.add(node.name)
 
     asked: dict[str, list[Width]] = collections.defaultdict(list)
@@ -40,8 +44,14 @@ def assign_widths(builder: Builder, graph: Graph) -> dict[str, Width]:
     for port in graph.inputs:
         asked[groups.of(port.name)].append(Width())
     for port in graph.outputs:
-        asked[groups.of(port.name)].append(recipe.input_width("output", "output"))
-    widths = {name: max(asked[groups.of(name)], default=Width()) for name in graph.tensor_names}
+        width = recipe.input_width("output", "output")
+        asked[groups.of(port.name)].append(width if width.bits <= 8 else Width())
+    for name in builder.lookups:
+        asked[groups.of(name)] = [Width(recipe.weight_width(name, "embedding").bits)]
+    widths = {
+        name: max(asked[groups.of(name)], default=Width()) if bits <= 8 else Width(bits)
+        for name, bits in stored.items()
+    }
 
     for layer in builder.layers:
         nodes = []

@@ -41,6 +41,14 @@ class Op:
         """Whether its output can hold new values, so that its range must be observed."""
         return not self.keeps_grid
 
+    def span(self, params: Params) -> jax.Array | None:
+        """The (low, high) of its output, if its params tell that."""
+        return None
+
+    def least_wide_scale(self, *inputs: Grid) -> jax.Array | None:
+        """The finest scale that its output may have, if that is int16."""
+        return None
+
     def real(self, params: Params, *xs: jax.Array) -> jax.Array:
         """The float meaning."""
         raise NotImplementedError
@@ -50,7 +58,7 @@ class Op:
         return {}
 
     def integer(self, site: Site, *codes: jax.Array) -> jax.Array:
-        """The integer function: int8 codes to int8 codes."""
+        """The integer function: codes to codes."""
         raise NotImplementedError
 
     def describe(self, site: Site) -> Constants:
@@ -96,7 +104,8 @@ class Accumulating(Op):
         def code(bound: float | None, end: int) -> jax.Array:
             if bound:
                 return site.output.quantize(bound)
-            return jnp.int8(end if bound is None else site.output.zero_point)
+            code = end if bound is None else site.output.zero_point
+            return jnp.asarray(code).astype(site.output.dtype)
 
         ends = site.output.lowest, site.output.highest
         return {"clamp": jnp.stack(list(map(code, self.bounds, ends)))}
@@ -132,7 +141,7 @@ class Accumulating(Op):
     def _round(self, site: Site, steps: jax.Array) -> jax.Array:
         low, high = site.constants["clamp"].astype(jnp.float32)
         shifted = jnp.rint(steps) + site.output.zero_point.astype(jnp.float32)
-        return lax.clamp(low, shifted, high).astype(jnp.int8)
+        return lax.clamp(low, shifted, high).astype(site.output.dtype)
 
     def _clamp(self, y: jax.Array) -> jax.Array:
         low, high = self.bounds

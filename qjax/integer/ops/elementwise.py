@@ -13,6 +13,7 @@ from qjax import fixed_point, lut
 from qjax.integer import portable
 from qjax.integer.grid import LOWEST
 from qjax.integer.ops.base import Accumulating, Constants, Op, Params, Site
+from qjax.kernels.int16 import batched_matmul
 from qjax.numerics.exact import divide
 from qjax.tracing.constants import fence
 
@@ -107,6 +108,20 @@ class Mul(Binary):
     def describe(self, site: Site) -> Constants:
         a, b, output = (float(grid.scale) for grid in (*site.inputs, site.output))
         return _fixed_point(a * b / output)
+
+
+@dataclasses.dataclass(frozen=True)
+class MatMul(Mul):
+    """[A, B, M, K] by [A, B, K, N], of two activations."""
+
+    def unclamped(self, params: Params, *xs: jax.Array) -> jax.Array:
+        return xs[0] @ xs[1]
+
+    def accumulate(self, site: Site, *codes: jax.Array) -> jax.Array:
+        (a, b), (first, second) = codes, site.inputs
+        rows = a.sum(3, jnp.int32, keepdims=True) * second.zero_point
+        columns = second.centre(b).sum(2, keepdims=True) * first.zero_point
+        return batched_matmul(a, b) - rows - columns
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from qjax.integer.grid import LOWEST
 from qjax.integer.ops.base import Constants, Op, Params, Site
 from qjax.kernels.gradients import at_largest_code
 from qjax.kernels.sharding import reshaped
@@ -87,7 +86,8 @@ class MaxPool(Moving):
         return lax.reduce_window(xs[0], -np.inf, lax.max, size, strides, padding)
 
     def integer(self, site: Site, *codes: jax.Array) -> jax.Array:
-        return self.window.reduce(self.window.pad(codes[0], LOWEST), lax.max, LOWEST)
+        lowest = np.iinfo(codes[0].dtype).min
+        return self.window.reduce(self.window.pad(codes[0], lowest), lax.max, lowest)
 
     def simulate(
         self, params: Params, site: Site, reals: Sequence[jax.Array], codes: Sequence[jax.Array]

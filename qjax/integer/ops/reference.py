@@ -14,14 +14,6 @@ from qjax.kernels.windows import Window
 
 
 @dataclasses.dataclass(frozen=True)
-class Constant(Op):
-    """No inputs; its output is the constant `codes`."""
-
-    def integer(self, site: Site, *codes: jax.Array) -> jax.Array:
-        return site.constants["codes"]
-
-
-@dataclasses.dataclass(frozen=True)
 class Mean(Accumulating):
     """The sum over `axes`, which keep length 1. Its `multiplier` and `shift` also divide."""
 

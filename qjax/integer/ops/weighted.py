@@ -102,13 +102,12 @@ class Weighted(Accumulating):
         y = self.linear(
             x.real, straight_through(weights, self._surrogate(params, codes, rate)), stored
         )
-        if x.codes is None:
+        if x.codes is None or site.inputs[0].bits > 8:
             return y
         acc = self.products(x.codes, codes, site.inputs[0].zero_point)
         acc -= along_channels(self._zero_point_sum(codes, site), acc)
-        return straight_through(
-            acc.astype(jnp.float32) * along_channels(site.inputs[0].scale / rate, acc), y
-        )
+        # XLA's CPU backend would repeat a product, and the sum before it, for each reader.
+        return straight_through(divide(acc, along_channels(rate / site.inputs[0].scale, acc)), y)
 
     def _differentiable(
         self, params: Params, site: Site, reals: Sequence[jax.Array], codes: Sequence[jax.Array]
@@ -130,7 +129,8 @@ class Weighted(Accumulating):
         bias = jnp.clip(divide(params["bias"], site.output.scale), -_BIAS_ROOM / 2, _BIAS_ROOM / 2)
         largest = fence(_limit(params) * jnp.abs(gain))
         terms, learned = self._terms(params["weights"]), "stretch" in params
-        if learned or (site.inputs[0].bits < 8 and self.top_code < 127):
+        bits = site.inputs[0].bits
+        if bits <= 8 and (learned or (bits < 8 and self.top_code < 127)):
             wanted, bound = divide(self._top(terms), largest), divide(_BIAS_ROOM, jnp.abs(bias))
             numerator, divisor = factors.choose(wanted, bound, self._max_factor(terms), learned)
             inverse = divide(divisor, numerator)
@@ -178,7 +178,11 @@ class Weighted(Accumulating):
     def _zero_point_sum(self, weights: jax.Array, site: Site) -> jax.Array:
         # Faster in float32, and exact: `_top` keeps the total below 2^24.
         total = weights.reshape(-1, weights.shape[-1]).sum(0, dtype=jnp.float32)
-        return site.inputs[0].zero_point * total.astype(jnp.int32)
+        return self._left_in(site) * total.astype(jnp.int32)
+
+    def _left_in(self, site: Site) -> jax.Array:
+        """By how much the codes that `products` gets are too high."""
+        return site.inputs[0].zero_point
 
 
 def _folded(params: Params) -> jax.Array:

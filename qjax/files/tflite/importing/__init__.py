@@ -1,24 +1,28 @@
-"""An int8 or uint8 .tflite file as a graph that computes what LiteRT's reference kernels do."""
+"""A quantized .tflite file as a graph that computes what LiteRT's reference kernels do."""
 
+import collections
+import dataclasses
 import pathlib
 from collections.abc import Callable
 
 import jax
 
 from qjax.errors import FileFormatError, UnsupportedOpError
-from qjax.files.tflite.importing import arithmetic, layers, moves, shapes, tables
+from qjax.files.tflite.importing import arithmetic, layers, moves, shapes, tables, wide
 from qjax.files.tflite.importing.batching import for_any_batch
 from qjax.files.tflite.importing.context import Context
 from qjax.files.tflite.parsing import File, Operator, Tensor, reporting_damage
+from qjax.integer import ops
 from qjax.integer.graph import Graph, Port, Quantization
 from qjax.integer.model import IntegerModel
+from qjax.integer.scales import grid_groups
 
 READERS: dict[str, Callable[[Context, Operator], None]] = {
     **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D"), layers.conv),
     "TRANSPOSE_CONV": layers.transpose_conv,
     "FULLY_CONNECTED": layers.fully_connected,
     **dict.fromkeys(("AVERAGE_POOL_2D", "MAX_POOL_2D"), layers.pool),
-    **dict.fromkeys(("ADD", "SUB", "MUL"), arithmetic.binary),
+    **dict.fromkeys(("ADD", "SUB", "MUL", "BATCH_MATMUL"), arithmetic.binary),
     **dict.fromkeys(("MEAN", "REDUCE_MAX"), arithmetic.reduce),
     "SOFTMAX": arithmetic.softmax,
     **dict.fromkeys(("LOGISTIC", "TANH", "GELU", "EXP", "RSQRT", "HARD_SWISH"), tables.function),
@@ -75,18 +79,26 @@ def decode(path: pathlib.Path) -> IntegerModel:
                 f"Cannot run {path}: {error}. qjax.read_constants can still read its constants."
             ) from None
     trees = ((0,) * len(inputs), (0,) * len(outputs) if len(outputs) > 1 else 0)
-    graph = for_any_batch(Graph(ports[0], tuple(context.nodes), ports[1]), context.shapes)
+    graph = _with_rows(Graph(ports[0], tuple(context.nodes), ports[1]), context)
+    graph = for_any_batch(graph, context.shapes)
     numbers = Quantization(context.grids, context.constants)
     return IntegerModel(jax.device_put(numbers), graph, *map(jax.tree.structure, trees))
 
 
 def _read(context: Context, operator: Operator) -> None:
     where = f"{operator.code} ({operator.outputs[0].name!r})"
-    if operator.code not in READERS:
+    reader, types = READERS.get(operator.code), {y.type for y in operator.outputs}
+    types |= {x.type for x in operator.inputs if x and x.type == "INT16"}
+    # Moves are the same for all types. Other operators on int16 have readers of their own.
+    is_move = reader and reader.__module__ == moves.__name__
+    if types & {"INT16", "INT32"} and not is_move and operator.code != "MAX_POOL_2D":
+        reader = None if "INT32" in types else wide.READERS.get(operator.code)
+        where += f" on {max(types & {'INT16', 'INT32'})}"
+    if reader is None:
         raise UnsupportedOpError(f"{where} is not among the operators that qjax runs")
     try:
         shapes.prepare(operator, context.resized)
-        READERS[operator.code](context, operator)
+        reader(context, operator)
     except UnsupportedOpError as error:
         raise UnsupportedOpError(f"in {where}, {error}") from None
 
@@ -104,7 +116,9 @@ def _needed(
             needed.append(operator)
             skipped = _SHAPE_OPERANDS.get(operator.code)
             if operator.code == "GATHER":
-                wanted.add(tables.gathered_codes(producers, operator))
+                wanted.add(tables.gathered_codes(producers, operator) or operator.inputs[1])
+            elif operator.code == "CAST":
+                wanted.add(wide.spelling(producers, operator)[0])
             else:
                 wanted.update(x for i, x in enumerate(operator.inputs) if i != skipped)
     return needed[::-1]
@@ -116,5 +130,18 @@ def _before_dequantize(producers: dict[Tensor, Operator], y: Tensor) -> Tensor:
 
 
 def _port(context: Context, tensor: Tensor) -> Port:
-    unsigned = tensor.type == "UINT8"
-    return Port(context.read(tensor), tensor.shape, "float32", unsigned=unsigned, ties="away")
+    name, unsigned = context.read(tensor), tensor.type == "UINT8"
+    return Port(name, tensor.shape, "float32", unsigned, "away", context.grids[name].bits)
+
+
+def _with_rows(graph: Graph, context: Context) -> Graph:
+    """Gives each input of indices the length of the shortest table that it leads to."""
+    groups, rows = grid_groups(graph), collections.defaultdict(list)
+    for node in graph.nodes:
+        if isinstance(node.op, ops.Lookup):
+            rows[groups.of(node.inputs[0])].append(len(context.constants[node.name]["codes"]))
+    inputs = tuple(
+        dataclasses.replace(port, rows=min(rows[groups.of(port.name)], default=None))
+        for port in graph.inputs
+    )
+    return dataclasses.replace(graph, inputs=inputs)

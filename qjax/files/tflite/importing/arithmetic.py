@@ -13,18 +13,39 @@ from qjax.integer import ops
 from qjax.integer.grid import LOWEST
 from qjax.integer.lifting import layout
 from qjax.integer.ops.elementwise import ADD_HEADROOM
+from qjax.kernels.int16 import MAX_TERMS
 from qjax.kernels.windows import Window
 from qjax.numerics.host import high_product, shift_away
 
 
-def binary(context: Context, operator: Operator) -> None:
-    (y,), inputs, tensors = operator.outputs, [], operator.inputs
-    for x in tensors:
+def operands(context: Context, operator: Operator) -> list[str]:
+    """The inputs of an operator that broadcasts, at the rank of its output."""
+    (y,), inputs = operator.outputs, []
+    for x in operator.inputs:
         wider = layout.reshape(x.shape, (1,) * (len(y.shape) - len(x.shape)) + x.shape)
         inputs.append(context.emit_all(y, wider, context.read(x)))
+    return inputs
+
+
+def matrices(context: Context, operator: Operator) -> list[str]:
+    """The inputs of a BATCH_MATMUL."""
+    (a, b), options = operator.inputs, operator.options
+    if len(a.shape) != 4 or a.shape[:2] != b.shape[:2] or a.shape[3] > MAX_TERMS:
+        raise UnsupportedOpError("its inputs are not [A, B, M, K] and [A, B, K, N]")
+    if options and (options.adjX or options.adjY):
+        raise UnsupportedOpError("it transposes an input")
+    return [context.read(a), context.read(b)]
+
+
+def binary(context: Context, operator: Operator) -> None:
+    """ADD, SUB, MUL and BATCH_MATMUL."""
+    (y,), is_matrix = operator.outputs, operator.code == "BATCH_MATMUL"
+    inputs = (matrices if is_matrix else operands)(context, operator)
     (a, b), grid = (np.float32(context.grids[name].scale) for name in inputs), context.grid(y)
     op: ops.Op
-    if operator.code == "MUL":
+    if is_matrix:
+        op, constants = ops.MatMul(rounding="double"), factor(float(a * b) / float(grid.scale))
+    elif operator.code == "MUL":
         op, constants = ops.Mul(rounding="double"), factor(a * b / np.float32(grid.scale))
     else:
         common = 2 * float(max(a, b))
@@ -32,7 +53,7 @@ def binary(context: Context, operator: Operator) -> None:
         op = ops.Add(subtract=operator.code == "SUB", rounding="double")
         constants = factor(common / (2**ADD_HEADROOM * float(grid.scale)))
         constants |= {"input_multipliers": multipliers, "input_shifts": shifts}
-    constants["clamp"] = fused_clamp(grid, operator.options)
+    constants["clamp"] = fused_clamp(grid, None if is_matrix else operator.options)
     context.finish(y, context.emit(y, op, inputs, constants, grid))
 
 

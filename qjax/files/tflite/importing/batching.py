@@ -31,7 +31,9 @@ def _keeps_examples_apart(node: Node, shapes: Mapping[str, Shape], batched: set[
     op, shape = node.op, shapes[node.name]
     if isinstance(op, ops.Reshape) or not shape:
         return bool(shape)
-    if isinstance(op, ops.Binary):
+    if isinstance(op, ops.MatMul | ops.MatMul16):
+        return batched.issuperset(node.inputs)
+    if isinstance(op, ops.Binary | ops.Add16 | ops.Mul16):
         return all(shapes[x][:1] == (shape[0] if x in batched else 1,) for x in node.inputs)
     if isinstance(op, ops.Concat):
         return op.axis != 0 and batched.issuperset(node.inputs)

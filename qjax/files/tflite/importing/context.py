@@ -21,7 +21,7 @@ from qjax.integer.grid import HIGHEST, LOWEST, Grid
 from qjax.numerics.exact import TINY
 from qjax.numerics.host import round_away
 
-OFFSETS = {"INT8": 0, "UINT8": -128}
+OFFSETS = {"INT8": 0, "UINT8": -128, "INT16": 0, "INT32": 0}
 _BOUNDS = {getattr(schema.ActivationFunctionType, k): v for k, v in FUSED_ACTIVATIONS.items()}
 
 
@@ -44,7 +44,7 @@ class Context:
                     f"it is damaged: {tensor.name!r} is read before it is computed, or in a cycle."
                 )
             grid, codes = self.grid(tensor), self.values(tensor) + np.int16(OFFSETS[tensor.type])
-            constants = {"codes": codes.astype(np.int8)}
+            constants = {"codes": codes.astype(grid.dtype)}
             self.names[tensor] = self.emit(tensor, ops.Constant(), [], constants, grid)
         return self.names[tensor]
 
@@ -67,9 +67,9 @@ class Context:
         """Adds a node. By default it keeps the grid of its first input."""
         self.file.spend(len(inputs))
         name = self.declare(named_after, grid or self.grids[inputs[0]])
-        self.nodes.append(Node(name, op, tuple(inputs)))
+        self.nodes.append(Node(name, op, tuple(inputs), self.grids[name].bits))
         if isinstance(op, ops.Pad) and not constants:
-            constants = {"value": np.int8(self.grids[name].zero_point)}
+            constants = {"value": np.asarray(self.grids[name].zero_point, self.grids[name].dtype)}
         if constants:
             self.constants[name] = constants
         site = Quantization(self.grids, self.constants).site(self.nodes[-1])
@@ -86,6 +86,8 @@ class Context:
     def finish(self, tensor: Tensor, name: str) -> None:
         """`name` holds the codes of `tensor`. LiteRT copies codes even where the grids differ."""
         if self.grids[name] != (grid := self.grid(tensor)):
+            if max(grid.bits, self.grids[name].bits) > 8:
+                raise UnsupportedOpError("its input and output do not share one scale")
             identity = np.arange(LOWEST, HIGHEST + 1).astype(np.int8)
             name = self.emit(tensor, ops.Table(), [name], {"entries": identity}, grid)
         shapes.settle(tensor, self.shapes[name], self.resized)
@@ -93,14 +95,19 @@ class Context:
 
     def grid(self, tensor: Any) -> Grid:
         table = tensor.quantization
-        if tensor.type not in OFFSETS or table is None or table.ScaleLength() != 1:
+        if tensor.type == "INT32" and (table is None or not table.ScaleLength()):
+            return Grid(np.float32(1), np.int32(0), 32)  # type: ignore[arg-type]
+        if tensor.type not in ("INT8", "UINT8", "INT16") or not table or table.ScaleLength() != 1:
             raise UnsupportedOpError(
-                f"{tensor.name!r} is {tensor.type}, not int8 or uint8 with one scale"
+                f"{tensor.name!r} is {tensor.type}, not int8, uint8 or int16 with one scale"
             )
         zero_point = (table.ZeroPoint(0) if table.ZeroPointLength() else 0) + OFFSETS[tensor.type]
         if not (TINY <= table.Scale(0) < math.inf and LOWEST <= zero_point <= HIGHEST):
             raise ValueError(f"{tensor.name!r} has an impossible scale or zero point")
-        return Grid(np.float32(table.Scale(0)), np.int32(zero_point))  # type: ignore[arg-type]
+        bits = 16 if tensor.type == "INT16" else 8
+        if bits == 16 and (zero_point or math.frexp(table.Scale(0))[0] != 0.5):
+            raise UnsupportedOpError(f"{tensor.name!r} is INT16, and its scale is no power of two")
+        return Grid(np.float32(table.Scale(0)), np.int32(zero_point), bits)  # type: ignore[arg-type]
 
     def values(self, tensor: Any) -> np.ndarray:
         return read_values(self.file, _constant(tensor))
@@ -117,7 +124,9 @@ def _constant(tensor: Tensor) -> Tensor:
 
 def clamp(grid: Grid, bounds: tuple[float, float]) -> np.ndarray:
     steps = round_away(np.array(bounds, np.float32) / np.float32(grid.scale))
-    return np.clip(steps + np.float32(grid.zero_point), LOWEST, HIGHEST).astype(np.int8)
+    return np.clip(steps + np.float32(grid.zero_point), grid.lowest, grid.highest).astype(
+        grid.dtype
+    )
 
 
 def fused_clamp(grid: Grid, options: Any) -> np.ndarray:

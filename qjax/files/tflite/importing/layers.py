@@ -19,13 +19,19 @@ MAX_WINDOW = 2**14
 
 
 def conv(context: Context, operator: Operator) -> None:
-    (x, kernel, *bias), options = operator.inputs, operator.options
+    (x, _, *bias), (window, weights, scales) = operator.inputs, read_kernel(context, operator)
+    op = ops.Conv(window, rounding="double")
+    name = _weighted(context, operator, op, context.read(x), weights, scales, *bias)
+    context.finish(operator.outputs[0], name)
+
+
+def read_kernel(context: Context, operator: Operator) -> tuple[Window, np.ndarray, np.ndarray]:
+    """A convolution's window, its weights as HWIO, and their scales."""
+    (x, kernel, *_), options = operator.inputs, operator.options
     order = (1, 2, 0, 3) if operator.code == "DEPTHWISE_CONV_2D" else (1, 2, 3, 0)
     weights, scales = _weights(context, kernel, order)
     dilation = (options.dilationHFactor, options.dilationWFactor)
-    op = ops.Conv(_window(x, weights.shape[:2], options, dilation), rounding="double")
-    name = _weighted(context, operator, op, context.read(x), weights, scales, *bias)
-    context.finish(operator.outputs[0], name)
+    return _window(x, weights.shape[:2], options, dilation), weights, scales
 
 
 def transpose_conv(context: Context, operator: Operator) -> None:
@@ -48,7 +54,8 @@ def fully_connected(context: Context, operator: Operator) -> None:
     if operator.options and operator.options.weightsFormat:
         raise UnsupportedOpError("its weights are shuffled")
     weights, scales = _weights(context, kernel, (1, 0))
-    shape = (*y.shape[:-1], len(weights))
+    keeps_axes = operator.options and operator.options.keepNumDims
+    shape = (*(x if keeps_axes else y).shape[:-1], len(weights))
     name = context.emit_all(y, layout.reshape(x.shape, shape), context.read(x))
     op = ops.Dense(rounding="float64")
     context.finish(y, _weighted(context, operator, op, name, weights, scales, *bias))
@@ -60,7 +67,9 @@ def pool(context: Context, operator: Operator) -> None:
     name, limits = context.read(x), fused_clamp(context.grid(y), options)
     if operator.code == "MAX_POOL_2D":
         name = context.emit(y, ops.MaxPool(window), [name])
-        if limits.tolist() != [LOWEST, HIGHEST]:
+        if y.type == "INT16" and options.fusedActivationFunction:
+            raise UnsupportedOpError("it has a fused activation")
+        if y.type != "INT16" and limits.tolist() != [LOWEST, HIGHEST]:
             entries = np.arange(LOWEST, HIGHEST + 1).clip(*limits).astype(np.int8)
             name = context.emit(y, ops.Table(), [name], {"entries": entries})
     elif y.type == "INT8":

@@ -28,7 +28,8 @@ def pad(context: Context, operator: Operator) -> None:
     op = ops.Pad(tuple(zip(numbers[::2], numbers[1::2], strict=True)))
     name, constants = context.read(operator.inputs[0]), None
     if len(operator.inputs) > 2 and operator.inputs[2] is not None:
-        constants = {"value": np.int8(context.values(operator.inputs[2]).item() + OFFSETS[y.type])}
+        value = context.values(operator.inputs[2]).item() + OFFSETS[y.type]
+        constants = {"value": np.asarray(value, context.grids[name].dtype)}
     context.finish(y, context.emit(y, op, [name], constants))
 
 
@@ -53,7 +54,8 @@ def strided_slice(context: Context, operator: Operator) -> None:
         slices.append((None, None, 1) if whole else (first, last, step))
     slices += [(None, None, 1)] * (len(shape) - len(slices))
     sliced = tuple(len(range(n)[slice(*part)]) for n, part in zip(shape, slices, strict=True))
-    sequence = [ops.Slice(tuple(slices)), *layout.reshape(sliced, operator.outputs[0].shape)]
+    kept = [size for axis, size in enumerate(sliced) if not options.shrinkAxisMask >> axis & 1]
+    sequence = [ops.Slice(tuple(slices)), *layout.reshape(sliced, kept)]
     _move(context, operator, sequence)
 
 

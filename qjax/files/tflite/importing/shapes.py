@@ -10,7 +10,7 @@ _RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
 # The readers of these go by their output's stated shape.
 _TRUSTING = {
     *("TRANSPOSE_CONV", "FULLY_CONNECTED", "MEAN", "REDUCE_MAX", "RESIZE_NEAREST_NEIGHBOR", "TILE"),
-    *("SLICE", "STRIDED_SLICE", "SPLIT", "SPLIT_V", "UNPACK", "PACK"),
+    *("SLICE", "SPLIT", "SPLIT_V", "UNPACK", "PACK"),
 }
 
 
@@ -18,7 +18,8 @@ def prepare(operator: Operator, resized: set[Tensor]) -> None:
     """Makes the stated shapes of the outputs true, where the operator's reader needs them."""
     x, y = operator.inputs[0], operator.outputs[0]
     inner = [axis for output in operator.outputs for axis in output.open_axes if axis]
-    if operator.code in _TRUSTING and (inner or resized.intersection(operator.inputs)):
+    trusts = operator.code in _TRUSTING and not getattr(operator.options, "keepNumDims", False)
+    if trusts and (inner or resized.intersection(operator.inputs)):
         raise UnsupportedOpError("its shape is known only when it runs")
     if operator.code in _RESHAPES and x and math.prod(x.shape) != math.prod(y.shape):
         if len(inner or y.open_axes) != 1:

@@ -54,12 +54,22 @@ def bound(context: Context, operator: Operator) -> None:
 def gather(context: Context, operator: Operator) -> None:
     (y,), x = operator.outputs, gathered_codes(context.producers, operator)
     if x is None:
-        raise UnsupportedOpError("its indices are not int8 codes")
+        return _embed(context, operator)
     (table, indices), producers = operator.inputs, context.producers
     entries, offset = context.values(table), context.values(producers[indices].inputs[1])
     if entries.shape != (256,) or y.type != "INT8" or offset.ravel().tolist() != [-LOWEST]:
         raise UnsupportedOpError("it is not a table of 256 entries over int8 codes")
     _finish(context, x, y, entries)
+
+
+def _embed(context: Context, operator: Operator) -> None:
+    (table, indices), (y,), options = operator.inputs, operator.outputs, operator.options
+    if y.type != "INT8" or table.type != "INT8" or indices.type != "INT32" or not table.shape[0]:
+        raise UnsupportedOpError("it does not take int8 rows by int32 indices")
+    if options and (options.axis or options.batchDims):
+        raise UnsupportedOpError("it does not gather along the first axis")
+    constants, grid = {"codes": context.values(table)}, context.grid(y)
+    context.finish(y, context.emit(y, ops.Lookup(), [context.read(indices)], constants, grid))
 
 
 def gathered_codes(producers: dict[Any, Operator], operator: Operator) -> Tensor | None:
