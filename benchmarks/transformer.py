@@ -25,6 +25,7 @@ from benchmarks.steps import (
     verdict,
 )
 from benchmarks.timing import median_seconds
+from examples.transformer import HEAD_WIDTH, VOCABULARY, Transformer
 
 
 class Size(NamedTuple):
@@ -39,8 +40,6 @@ SMALL, LARGE = (
     if ON_CPU
     else (Size(2, 1024, 16, 512), Size(1, 4096, 16, 512))
 )
-VOCABULARY, HEAD_WIDTH = 256, 64
-DTYPE = jnp.float32 if ON_CPU else jnp.bfloat16  # Of the arithmetic. Parameters are float32.
 # Both libraries quantize the four dense layers of each block, symmetrically, and no gradient.
 FORMATS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "W8A8": (
@@ -53,32 +52,6 @@ FORMATS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     ),
 }
 STATIC = {"weights": {"format": "int8"}, "activations": {"format": "int8", "static": True}}
-
-
-class Block(nnx.Module):
-    def __init__(self, width: int, rngs: nnx.Rngs) -> None:
-        dense = functools.partial(nnx.Linear, use_bias=False, dtype=DTYPE, rngs=rngs)
-        self.norms = nnx.List([nnx.RMSNorm(width, dtype=DTYPE, rngs=rngs) for _ in range(2)])
-        self.qkv, self.out = dense(width, 3 * width), dense(width, width)
-        self.up, self.down = dense(width, 4 * width), dense(4 * width, width)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        heads = self.qkv(self.norms[0](x)).reshape(*x.shape[:2], -1, HEAD_WIDTH)
-        attended = jax.nn.dot_product_attention(*jnp.split(heads, 3, 2), is_causal=True)
-        x += self.out(attended.reshape(x.shape))
-        return x + self.down(nnx.gelu(self.up(self.norms[1](x))))
-
-
-class Transformer(nnx.Module):
-    def __init__(self, size: Size, rngs: nnx.Rngs) -> None:
-        self.embed = nnx.Embed(VOCABULARY, size.width, dtype=DTYPE, rngs=rngs)
-        self.blocks = nnx.List([Block(size.width, rngs) for _ in range(size.layers)])
-
-    def __call__(self, tokens: jax.Array) -> jax.Array:
-        x = self.embed(tokens)
-        for block in self.blocks:
-            x = block(x)
-        return self.embed.attend(x)
 
 
 def tokens_for(size: Size) -> jax.Array:
@@ -104,7 +77,7 @@ def first_step(model: nnx.Module, tokens: jax.Array) -> tuple[float, Any]:
 
 def training(size: Size) -> None:
     print(f"  {size}")
-    model, tokens = Transformer(size, nnx.Rngs(0)), tokens_for(size)
+    model, tokens = Transformer(size.layers, size.width, nnx.Rngs(0)), tokens_for(size)
     in_float = first_step(model, tokens)
     for name, (ours, theirs) in FORMATS.items():
         steps = {
@@ -137,7 +110,7 @@ def main() -> None:
         "small": functools.partial(training, SMALL),
         "large": functools.partial(training, LARGE),
         "trace-xla": lambda: tracing(
-            lambda layers: Transformer(Size(layers, HEAD_WIDTH, 1, 8), nnx.Rngs(0)),
+            lambda layers: Transformer(layers, HEAD_WIDTH, nnx.Rngs(0)),
             recipe_for(STATIC),
             jnp.zeros((1, 8), jnp.int32),
         ),

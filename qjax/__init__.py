@@ -12,6 +12,7 @@ from qjax.saving import export, load
 from qjax.verification import verify
 from qjax.wrapping.arguments import Arguments
 from qjax.wrapping.functions import transform
+from qjax.xla.functions import conv_general_dilated, dot_general
 
 __all__ = [
     "Arguments",
@@ -24,8 +25,10 @@ __all__ = [
     "Spec",
     "UnsupportedOpError",
     "calibrate",
+    "conv_general_dilated",
     "convert",
     "dequantize",
+    "dot_general",
     "export",
     "fake_quant",
     "fixed_point",

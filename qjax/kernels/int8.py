@@ -6,7 +6,6 @@ import math
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.layout import Layout, with_layout_constraint
 
 from qjax.kernels.sharding import gathered, is_local
 from qjax.kernels.windows import MAX_UNROLLED_TAPS, Window
@@ -128,7 +127,15 @@ def for_tensor_cores(codes: jax.Array, summed_axes: int = 1) -> jax.Array:
 
 def pinned(x: jax.Array) -> jax.Array:
     """`x` stored in row-major order, so that XLA cannot fold a transpose into a slower matmul."""
-    if is_local(jax.typeof(x)):
+    sharding = jax.typeof(x).sharding
+
+    def flattened(x: jax.Array) -> jax.Array:
         return lax.optimization_barrier(x.ravel()).reshape(x.shape)
-    # Flattening would gather it.
-    return lax.optimization_barrier(with_layout_constraint(x, Layout(tuple(range(x.ndim)))))
+
+    if is_local(jax.typeof(x)):
+        return flattened(x)
+    if sharding.mesh.are_all_axes_explicit:
+        spec = sharding.spec
+        return jax.shard_map(flattened, mesh=sharding.mesh, in_specs=spec, out_specs=spec)(x)
+    # Where only XLA knows the sharding, flattening would gather it, as would a layout constraint.
+    return lax.optimization_barrier(x)

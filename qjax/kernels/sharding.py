@@ -40,6 +40,12 @@ def reshaped(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return jnp.reshape(x, shape, out_sharding=sharding.update(spec=jax.P(*spec)))
 
 
+def explicit_sharding(x: jax.Array) -> Any:
+    """What to pass as `out_sharding` for a result like `x`: None, unless its mesh is explicit."""
+    sharding = jax.typeof(x).sharding
+    return sharding if sharding.mesh.explicit_axes else None
+
+
 def is_local(aval: Any) -> bool:
     """Whether its mesh leaves XLA nothing to partition: there is none, or a shard_map has it."""
     mesh = aval.sharding.mesh

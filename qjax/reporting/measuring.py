@@ -70,6 +70,7 @@ def measure(model: Gated, state: Sequence[Any], inputs: Sequence[Any], ranges: R
             layer.bytes_after // count,
             decibels(own.energies),
             decibels(_compare(in_float, alone)[0]),
+            layer.gradients,
         )
 
     layers = [

@@ -28,7 +28,7 @@ class Figures:
 class Tensor:
     """A tensor that a layer rounds."""
 
-    role: str  # "weights", "input", "second input" or "output".
+    role: str  # "weights", "input", "second input", "output" or "gradients".
     format: str
     granularity: str = "tensor"  # Or "channel", or "block".
     block_size: int | None = None
@@ -45,6 +45,7 @@ class Layer:
       bytes_after: of codes at their real width, scales and zero points.
       snr_db: of its result, against the float op on the same inputs.
       alone_snr_db: of the model's output, when no other layer is quantized.
+      gradients: how training rounds the gradient of its result. It has no figures.
     """
 
     name: str
@@ -54,6 +55,7 @@ class Layer:
     bytes_after: int
     snr_db: float | None = None
     alone_snr_db: float | None = None
+    gradients: Tensor | None = None
 
     @property
     def clipped(self) -> float | None:

@@ -61,6 +61,8 @@ def summary(findings: Findings) -> list[Row]:
         rows.append(("Size", f"{size(before)} to {size(after)} ({after / before:.1%})"))
     else:
         rows.append(("Size", size(after)))
+    if gradients := [layer.gradients for layer in findings.layers if layer.gradients]:
+        rows.append(("Gradients", f"{formats(gradients)} in {len(gradients)} of the ops"))
     if is_measured(findings):
         rows.append(("Output SNR", with_unit(findings.output_snr_db)))
     if worst := most_harmful(findings):

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from qjax.numerics import Spec, quantize
-from qjax.recipe import Recipe
+from qjax.recipe import Format, Recipe
 from qjax.reporting.measuring import Gates
 from qjax.reporting.records import Findings, FloatOp, Layer, Tensor
 from qjax.reporting.sizes import Parameters, scale_bits, stored_bits
@@ -37,6 +37,7 @@ class GatedXla:
                 sites[0].kind,
                 tuple(_tensor(sites[0], r) for r in engine.roundings[sites[0]]),
                 *storage.claim(sites),
+                gradients=_gradients(engine.gradients[sites[0]]),
             )
             for name, sites in uses.items()
         )
@@ -130,6 +131,13 @@ def _tensor(site: Site, rounding: Rounding) -> Tensor:
     block: Any = spec.block_size or (features if features and features > 1 else None)
     granularity = "block" if block else "tensor" if spec.axis is None else "channel"
     return Tensor(_role(site, rounding), spec.format, granularity, block, rounding.suffix == STATIC)
+
+
+def _gradients(format: Format | None) -> Tensor | None:
+    if format is None:
+        return None
+    block: Any = format.spec(-1, format.block_size).block_size
+    return Tensor("gradients", format.format, format.by, block)
 
 
 def _reason(site: Site, recipe: Recipe) -> str:

@@ -93,11 +93,12 @@ class XlaEngine:
         xs: Sequence[Any],
         stored: Mapping[str, jax.Array],
         gate: jax.Array | None = None,
+        seed: jax.Array | None = None,
     ) -> tuple[jax.Array, list[jax.Array], list[dict[str, jax.Array]]]:
         """One product, its operands as they were rounded, and the scales from stored ranges."""
-        roundings = self.roundings[site]
+        roundings, gradients = self.roundings[site], self.gradients[site]
         scales = [scales_at(roundings, r, xs[r.position], stored) for r in roundings]
-        return *products.product(equation, xs, roundings, scales, gate), scales
+        return *products.product(equation, xs, roundings, scales, gate, gradients, seed), scales
 
     def run(
         self,
@@ -108,6 +109,7 @@ class XlaEngine:
         complete: bool = True,
         gates: Mapping[str, jax.Array] | None = None,
         probe: Probe | None = None,
+        seed: jax.Array | None = None,
     ) -> tuple[Any, dict[str, jax.Array], dict[str, Any]]:
         """The function's result, the ranges that it saw, and what `probe` found.
 
@@ -115,6 +117,7 @@ class XlaEngine:
           known: the stored ranges. Without them, everything runs in float.
           complete: whether no static range is empty. An empty one gives way to the data's own.
           gates: by layer, in the shape of its stack, whether it is quantized in this run.
+          seed: a uint32 that varies the stochastic rounding of gradients.
         """
 
         def replace(site: Site, equation: core.JaxprEqn, xs: list[Any], given: Any) -> Results:
@@ -125,7 +128,7 @@ class XlaEngine:
             stored, gate = given
             if STATIC in stored and not complete:
                 stored = stored | {STATIC: or_else(stored[STATIC], seen[STATIC])}
-            y, rounded, scales = self.at_site(site, equation, xs, stored, gate)
+            y, rounded, scales = self.at_site(site, equation, xs, stored, gate, seed)
             if probe:
                 (in_float,) = nesting.bind(equation, xs)
                 observed.sums[site.name] = probe(site, xs, rounded, in_float, y, scales)

@@ -1,14 +1,18 @@
 """One product with quantized operands."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend import core
 
 from qjax.numerics import fake_quant
+from qjax.recipe.rules import GradientFormat
 from qjax.tracing import nesting
+from qjax.xla import backward
 from qjax.xla.int8_dot import Dot, int8_dot, suits
 from qjax.xla.roundings import Rounding
 
@@ -19,6 +23,8 @@ def product(
     roundings: Sequence[Rounding],
     scales: Sequence[dict[str, jax.Array]],
     gate: jax.Array | None,
+    gradients: GradientFormat | None,
+    seed: jax.Array | None,
 ) -> tuple[jax.Array, list[jax.Array]]:
     """The result, and the operands as they were rounded. Where `gate` is false, nothing is."""
     rounded = list(operands)
@@ -27,12 +33,17 @@ def product(
         rounded[position] = fake_quant(x, spec, **given)
         if gate is not None:
             rounded[position] = jnp.where(gate, rounded[position], x)
+    if gradients:
+        quantized = functools.partial(
+            backward.product, equation, operands, rounded, roundings, scales, gradients, seed
+        )
+        if gate is None:
+            return quantized(), rounded
+        return lax.cond(gate, quantized, lambda: nesting.bind(equation, operands)[0]), rounded
     specs = tuple(rounding.spec for rounding in roundings)
     by_feature = any(rounding.features_per_range for rounding in roundings)
     if gate is None and not by_feature and suits(equation, specs):
-        params, result = equation.params, equation.outvars[0].aval
-        dot = Dot(params["dimension_numbers"], params["precision"], result.dtype)  # type: ignore[attr-defined]
-        return int8_dot(dot, specs, list(operands), rounded, list(scales)), rounded
+        return int8_dot(Dot.of(equation), specs, list(operands), rounded, list(scales)), rounded
     return nesting.bind(equation, _gathered_once(equation, rounded))[0], rounded
 
 
