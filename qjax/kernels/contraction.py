@@ -55,5 +55,5 @@ class Contraction(NamedTuple):
         of_other = self.free(other), self.batch[other], self.ranks[other]
         summed = tuple(self.summed[side][i] for i in np.argsort(self.summed[other]))
         order = summed + self.free(side) if side else self.free(side) + summed
-        sides = (of_other, of_result) if side else (of_result, of_other)
+        sides: Any = (of_other, of_result) if side else (of_result, of_other)
         return Contraction(*zip(*sides, strict=True)), self.batch[side] + order

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +34,7 @@ def _encode(
 
 
 @_encode.defjvp
-def _refuse(*_: object) -> None:
+def _refuse(*_: object) -> NoReturn:
     raise TypeError(
         "A product whose gradients are quantized has no second derivative. For that, use a "
         "recipe without `gradients`."

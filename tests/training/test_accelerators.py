@@ -24,6 +24,7 @@ IN_TRAINING = {
     "int8-dynamic": ON_CODES + IN_FLOAT * 2,
     # A further float matmul finds the ranges of a model that has none yet.
     **dict.fromkeys(["int8", "w4a8", "w4a4"], ON_CODES + IN_FLOAT * 3),
+    "int16x8": ON_CODES * 2 + IN_FLOAT * 3,  # One for each byte of an input.
     **dict.fromkeys(["w8", "w4", "w4-gptq", "nf4", "mxfp4"], IN_FLOAT * 3),
 }
 PRESETS = sorted(path.stem for path in (pathlib.Path(__file__).parents[2] / "configs").iterdir())
