@@ -19,6 +19,7 @@ from rich.text import Text
 
 from qjax import files, runtimes, verification
 from qjax.errors import UnsupportedOpError
+from qjax.files import packed, streaming
 from qjax.files.checkpoints import quantize_checkpoint
 from qjax.files.checkpoints.choice import Choice
 from qjax.integer import ops
@@ -39,6 +40,8 @@ InputFiles = typer.Argument(help="A .npy file for each input: codes, or real val
 @app.command()
 def inspect(file: ModelFile) -> None:
     """List a model's ops, or a .tflite file's constants if its ops cannot run."""
+    if file.suffix.lower() == ".safetensors" and _inspect_packed(file):
+        return
     try:
         model = files.load(file)
     except UnsupportedOpError as error:
@@ -191,6 +194,20 @@ def main() -> None:
     except (OSError, ValueError, TypeError, ModuleNotFoundError) as error:
         print(f"qjax: {_printable(error)}", file=sys.stderr)
         sys.exit(2)
+
+
+def _inspect_packed(path: pathlib.Path) -> bool:
+    """Lists the variables, if the file holds packed weights."""
+    with files.naming(path):
+        if packed.KEY not in streaming.Reader(path).metadata:
+            return False
+        variables = packed.PackedFile(path).variables
+    rows = [
+        (name, list(entry.shape), ", ".join(map(str, entry.matrices)) or "as it was")
+        for name, entry in variables.items()
+    ]
+    _print_table(("Variable", "Shape", "Stored"), rows)
+    return True
 
 
 def _read_inputs(model: IntegerModel, paths: Sequence[pathlib.Path]) -> list[np.ndarray]:

@@ -36,6 +36,9 @@ class _Matrix(pydantic.BaseModel, defer_build=True):
     group: pydantic.PositiveInt
     per_word: pydantic.PositiveInt
 
+    def __str__(self) -> str:
+        return self.format + f" in blocks of {self.group}" * (self.group < self.inputs)
+
 
 class Entry(pydantic.BaseModel, defer_build=True):
     """A variable. Its float values, if they are stored, are the tensor of the same name."""

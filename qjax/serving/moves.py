@@ -10,7 +10,7 @@ from jax.extend import core
 from qjax.kernels.weights.products import in_memory_order
 from qjax.serving.views import View
 
-_IDENTITIES = ("copy", "copy_p", "name", "stop_gradient", "sharding_constraint", "reshard")
+_IDENTITIES = ("copy", "device_put", "name", "stop_gradient", "sharding_constraint", "reshard")
 _RESHAPES = ("reshape", "squeeze", "broadcast_in_dim")
 
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +15,12 @@ from qjax.kernels.contraction import Contraction
 from qjax.kernels.scaled import runs_on_codes, scaled_dot
 from qjax.kernels.weights.matmul import matmul
 from qjax.kernels.weights.matrix import Matrix
-from qjax.kernels.weights.products import in_memory_order, partitioned_by_xla, times_matrix
+from qjax.kernels.weights.products import (
+    Multiply,
+    in_memory_order,
+    partitioned_by_xla,
+    times_matrix,
+)
 from qjax.numerics import QArray, Spec
 from qjax.serving.uses import Use
 from qjax.serving.weight import real_values
@@ -72,29 +76,29 @@ def suits_codes(equation: core.JaxprEqn, use: Use, m: Matrix, activations: Spec)
     return runs_on_codes(*specs, Contraction.of(equation.params["dimension_numbers"], *avals))  # type: ignore[call-arg]
 
 
-def _on_codes(equation: core.JaxprEqn, use: Use, m: Matrix, x: QArray) -> jax.Array:
-    shape: Any = equation.invars[use.position].aval.shape  # type: ignore[attr-defined]
-    batch, summed, free = use.roles
-    kept, order = [shape[axis] for axis in batch + free], np.argsort(batch + free + summed)
-    codes = m.data.reshape(*kept, *(shape[axis] for axis in summed))
-    scale = jnp.broadcast_to(m.scale, (*m.stack, 1, m.outputs)).reshape(kept + [1] * len(summed))
-    # The transposes cancel against those that put the summed axes last.
-    spec = Spec(m.format, batch + free)
-    weights = QArray(codes.transpose(order), scale.transpose(order), jnp.int32(0), spec)
-    numbers = equation.params["dimension_numbers"]
+def _on_codes(equation: core.JaxprEqn, use: Use, m: Matrix, q: QArray) -> jax.Array:
+    axes = Contraction.of(equation.params["dimension_numbers"], *(a.aval for a in equation.invars))  # type: ignore[call-arg]
+    side, shared = 1 - use.position, tuple(range(len(m.stack)))
+    kept = [1 if axis in axes.summed[side] else n for axis, n in enumerate(q.shape)]
+    scale = axes.arranged(side, jnp.broadcast_to(q.scale, kept)).reshape(*m.stack, -1, 1)
+    by_row = (*shared, len(shared))
+    weights = QArray(m.data, m.scale.mT, q.zero_point, Spec(m.format, by_row))
 
-    def multiply(codes: jax.Array) -> jax.Array:
-        operands = (dataclasses.replace(x, codes=codes), weights)[:: 1 if use.position else -1]
-        return scaled_dot(operands[0], operands[1], numbers, jnp.float32)
+    def multiply(codes: jax.Array, _: Matrix) -> jax.Array:
+        rows = QArray(codes, scale, q.zero_point, Spec(q.spec.element.name, by_row))
+        if is_single := codes.shape[-2] == 1 and jax.default_backend() == "cpu":
+            # For one row, XLA would widen the whole matrix to int32.
+            rows = dataclasses.replace(rows, codes=jnp.concatenate([codes] * 2, -2))
+        last = (len(shared) + 1,)
+        y = scaled_dot(rows, weights, ((last, last), (shared, shared)), jnp.float32)
+        return lax.optimization_barrier(y)[..., :1, :] if is_single else y
 
-    if x.codes.size > math.prod(m.stack) * m.inputs or jax.default_backend() != "cpu":
-        return multiply(x.codes)
-    # For a single row, XLA would widen the whole matrix to int32.
-    two_rows = lax.optimization_barrier(jnp.stack([x.codes] * 2))
-    return lax.optimization_barrier(jax.vmap(multiply)(two_rows))[0]
+    return _dot(equation, use, m, q.codes, multiply)
 
 
-def _dot(equation: core.JaxprEqn, use: Use, m: Matrix, x: jax.Array) -> jax.Array:
+def _dot(
+    equation: core.JaxprEqn, use: Use, m: Matrix, x: jax.Array, multiply: Multiply = matmul
+) -> jax.Array:
     numbers, side = equation.params["dimension_numbers"], use.position
     shape, gathered = equation.invars[side].aval.shape, use.view.gathered  # type: ignore[attr-defined]
     # Each gathered matrix is a batch of its own, so `x` gets those axes that it lacks.
@@ -103,7 +107,7 @@ def _dot(equation: core.JaxprEqn, use: Use, m: Matrix, x: jax.Array) -> jax.Arra
     partners |= {axis: x.ndim + i for i, axis in enumerate(lacking)}
     x = lax.broadcast_in_dim(x, (*x.shape, *(shape[axis] for axis in lacking)), range(x.ndim))
     stack, summed = [*gathered, *use.own_batch], in_memory_order(numbers, side)[1 - side]
-    y = times_matrix(x, m, summed, [partners[axis] for axis in stack])
+    y = times_matrix(x, m, summed, [partners[axis] for axis in stack], multiply)
     columns = [axis for axis in use.roles.free if axis not in gathered]
     rows = list(range(len(shape), len(shape) + y.ndim - len(stack) - 1))
     y = y.reshape(*y.shape[:-1], *(shape[axis] for axis in columns))

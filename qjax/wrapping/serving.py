@@ -68,11 +68,7 @@ def convert(
     for engine, (call, _, _) in zip(engines, calls, strict=True):
         if missing := engine.xla.range_shapes.keys() - calibrated:
             raise NotCalibratedError(f"range for {min(missing)!r}")
-        engine.uses.changing.update(unfit)
-        changed = dict(engine.results()[1])
-        for index, leaf in enumerate(call.subject.leaves()):
-            if leaf.path in changed and index not in jax.tree.leaves(changed[leaf.path]):
-                engine.uses.changing.add(index)
+        engine.uses.changing |= {*unfit, *_rewritten(engine, call)}
     call, state, _ = calls[0]
     paths = [str(leaf.path) for leaf in call.subject.leaves()]
     if any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in state):
@@ -89,12 +85,26 @@ def run(
     call: Call, known: frozenset[str] | None, state: list[Any], inputs: list[Any], ranges: Ranges
 ) -> tuple[Any, Changes]:
     """A call of a converted model, which had the leaves `known` when it was converted."""
-    output, changes = _engine(call, state, inputs, known).run(jax.lax.stop_gradient(ranges))
-    # A lifted scan hands back the weights that it was given.
-    packed = {
-        leaf.path for leaf, x in zip(call.subject.leaves(), state, strict=False) if is_packed(x)
-    }
+    engine, leaves = _engine(call, state, inputs, known), call.subject.leaves()
+    for leaf in engine.uses.changing | _rewritten(engine, call):
+        if is_packed(state[leaf]):
+            raise TypeError(
+                f"{call.method}() changes {state[leaf].path!r}, which is packed. Call it before "
+                "you convert the model."
+            )
+    output, changes = engine.run(jax.lax.stop_gradient(ranges))
+    packed = {leaf.path for leaf, x in zip(leaves, state, strict=False) if is_packed(x)}
     return output, [(path, new) for path, new in changes if path not in packed]
+
+
+def _rewritten(engine: ServingEngine, call: Call) -> set[int]:
+    """The leaves that get new values. A lifted scan merely hands back those that it was given."""
+    changed = dict(engine.results()[1])
+    return {
+        index
+        for index, leaf in enumerate(call.subject.leaves())
+        if leaf.path in changed and index not in jax.tree.leaves(changed[leaf.path])
+    }
 
 
 def _copied(x: Any) -> Any:

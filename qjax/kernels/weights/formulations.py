@@ -62,16 +62,15 @@ def unrolled(x: jax.Array, m: Matrix, run: int) -> jax.Array:
                 column, factor = m.element.decode(data[:, word]), 1.0
             columns.append(column[None])
             factors.append(1 / factor)
-    # Behind the barrier, these are computed once and not for each output.
     sums = _chained_sum([x[:, :, i, None] for i in range(run)])  # In this order, zeros cancel.
-    scaled, sums, scale, zero_point = lax.optimization_barrier(
-        (x * jnp.array([[factors]], jnp.float32), sums, m.scale, m.zero_point)
-    )
-    terms = [column * scaled[:, :, i, None] for i, column in enumerate(columns)]
-    total = _chained_sum(terms)
-    if zero_point is not None:
-        total -= sums * m.by_run(zero_point.astype(jnp.float32), run)[None]
-    total *= m.by_run(scale, run)[None]
+    # Behind the barrier, these are computed once and not for each output.
+    scaled, sums = lax.optimization_barrier((x * jnp.array([[factors]], jnp.float32), sums))
+    total = _chained_sum([column * scaled[:, :, i, None] for i, column in enumerate(columns)])
+    # XLA stores the quotients by this. Fused into the loop, unpacking or slicing would slow it.
+    one = jnp.where(jnp.isnan(m.scale), m.scale, 1)
+    if m.zero_point is not None:
+        total -= sums * m.by_run(m.zero_point.astype(jnp.float32) / one, run)[None]
+    total *= m.by_run(m.scale / one, run)[None]
     return jnp.einsum("mr,mrn->mn", jnp.ones(total.shape[:2], jnp.float32), total)
 
 

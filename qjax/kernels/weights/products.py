@@ -11,13 +11,14 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from qjax.kernels.contraction import Axes
 from qjax.kernels.weights.layouts import as_matrix, nibble_planes, shape_of
 from qjax.kernels.weights.matmul import matmul
 from qjax.kernels.weights.matrix import Matrix
 from qjax.numerics import PackedQArray, QArray, dequantize
 
 Operand = ArrayLike | QArray | PackedQArray
-Axes = tuple[int, ...]
+Multiply = Callable[[jax.Array, Matrix], jax.Array]
 Numbers = tuple[tuple[Axes, Axes], tuple[Axes, Axes]]
 
 
@@ -57,12 +58,18 @@ def real(x: Operand, dtype: DTypeLike) -> jax.Array:
     return dequantize(x, dtype) if isinstance(x, QArray) else jnp.asarray(x).astype(dtype)
 
 
-def times_matrix(x: jax.Array, m: Matrix, summed: Sequence[int], batch: Sequence[int]) -> jax.Array:
+def times_matrix(
+    x: jax.Array,
+    m: Matrix,
+    summed: Sequence[int],
+    batch: Sequence[int],
+    multiply: Multiply = matmul,
+) -> jax.Array:
     """The product, with the axes [*batch, *the free ones of x, outputs]."""
     free = [axis for axis in range(x.ndim) if axis not in (*batch, *summed)]
     rows = [x.shape[axis] for axis in free]
     x = x.transpose(*batch, *free, *summed).reshape(*m.stack, math.prod(rows), m.inputs)
-    return matmul(x, m).reshape(*m.stack, *rows, m.outputs)
+    return multiply(x, m).reshape(*m.stack, *rows, m.outputs)
 
 
 def partitioned_by_xla(function: Callable[..., Any], out_sharding: Any) -> Callable[..., Any]:
