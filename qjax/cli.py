@@ -96,7 +96,7 @@ def run(
     """Run a model in JAX. Codes give codes, and real values give real values."""
     model = files.load(file)
     arrays = _read_inputs(model, inputs)
-    function = model if arrays[0].dtype.kind == "f" else model.run
+    function = model.run if _are_codes(model, arrays) else model
     results = jax.tree.leaves(function(*model.input_tree.unflatten(arrays)))
     outputs: dict[str, Any] = {
         name: np.asarray(y, np.float32 if y.dtype == "bfloat16" else None)
@@ -119,8 +119,8 @@ def verify(
 ) -> None:
     """Run a model in every installed runtime. Exits with 1 if any differs from JAX."""
     model = files.load(file)
-    codes = _read_inputs(model, inputs) if inputs else _random_codes(model, batches)
-    if codes[0].dtype.kind == "f":
+    codes = _read_inputs(model, inputs) if inputs else verification.random_codes(model, batches)
+    if not _are_codes(model, codes):
         codes = jax.tree.leaves(model.quantize_inputs(*model.input_tree.unflatten(codes)))
     original = file if file.suffix.lower() == ".tflite" else None
     results = list(verification.compare(model, codes, runtimes.installed(), original))
@@ -220,22 +220,18 @@ def _read_inputs(model: IntegerModel, paths: Sequence[pathlib.Path]) -> list[np.
             arrays.append(np.array(np.lib.format.open_memmap(path, "r")))
         except ValueError as error:
             raise ValueError(f"{path} is no readable .npy file: {error}") from None
-    if len({array.dtype.kind == "f" for array in arrays}) > 1:
-        raise ValueError("Give all inputs as codes, or all as real values.")
     return arrays
 
 
-def _random_codes(model: IntegerModel, batches: int) -> list[np.ndarray]:
-    """Noise of many widths and means, since full-range noise saturates most models."""
-    rng, codes = np.random.default_rng(0), []
-    for port in model.graph.inputs:
-        draws = [
-            rng.normal(rng.uniform(-100, 100), rng.uniform(2, 80), port.shape).clip(-128, 127)
-            for _ in range(batches if model.graph.any_batch else 1)
-        ]
-        x = np.concatenate(draws) if len(draws) > 1 else draws[0]
-        codes.append((x + 128).astype(np.uint8) if port.unsigned else x.astype(np.int8))
-    return codes
+def _are_codes(model: IntegerModel, arrays: Sequence[np.ndarray]) -> bool:
+    """Otherwise they are real values. Indices, such as tokens, are both."""
+    ports = zip(model.graph.inputs, arrays, strict=True)
+    are_integers = {x.dtype.kind != "f" for port, x in ports if port.rows is None}
+    if len(are_integers) > 1:
+        raise ValueError("Give all inputs as codes, or all as real values.")
+    if are_integers:
+        return are_integers.pop()
+    return [x.dtype.name for x in arrays] == model.input_types
 
 
 def _print_inexact(model: IntegerModel, suffix: str) -> None:

@@ -46,7 +46,9 @@ def compute(
         def run(m: Matrix, indices: list[Any], operands: list[Any]) -> jax.Array:
             return function(picked(m, indices), operands).astype(atom.aval.dtype)
 
-        return partitioned_by_xla(run, atom.aval.sharding)(m, indices, operands)
+        with equation.ctx.manager:
+            arrays = jax.tree.map(_in_this_mesh, (m, indices, operands))
+            return partitioned_by_xla(run, atom.aval.sharding)(*arrays)
 
     (result,) = equation.outvars
     if name == "gather":
@@ -74,6 +76,16 @@ def suits_codes(equation: core.JaxprEqn, use: Use, m: Matrix, activations: Spec)
     specs = (activations, Spec(m.format))[:: 1 if use.position else -1]
     avals = (atom.aval for atom in equation.invars)
     return runs_on_codes(*specs, Contraction.of(equation.params["dimension_numbers"], *avals))  # type: ignore[call-arg]
+
+
+def _in_this_mesh(x: Any) -> Any:
+    """The model may have left explicit sharding here, as JAX's own indexing does."""
+    sharding, mesh = jax.typeof(x).sharding, jax.sharding.get_abstract_mesh()
+    if not (sharding.mesh.explicit_axes and mesh.auto_axes) or sharding.mesh == mesh:
+        return x
+    return jax.sharding.reshard(
+        x, jax.P(*(n if n in mesh.explicit_axes else None for n in sharding.spec))
+    )
 
 
 def _on_codes(equation: core.JaxprEqn, use: Use, m: Matrix, q: QArray) -> jax.Array:
