@@ -173,12 +173,7 @@ def quantize(
     choices = quantize_checkpoint(source, destination, Recipe.load(recipe), for_pytorch, shown)
     groups = collections.defaultdict(list)
     for choice in choices:
-        if choice.weights:
-            size = choice.spec().block_size
-            by = f"in blocks of {size}" if size else f"by {choice.weights.by}"
-            groups[f"{choice.weights.format} {by}"].append(choice)
-        else:
-            groups[f"as it was: {choice.reason or 'no matrix'}"].append(choice)
+        groups[choice.outcome()].append(choice)
     rows = [
         (how, len(own), f"{sum(math.prod(c.shape) for c in own):,}", own[0].name)
         for how, own in groups.items()

@@ -103,7 +103,9 @@ class _Loader:
             self._unused.clear()
             flat = {name: self._file.value(name) for name in self._file.variables}
             return traverse_util.unflatten_dict(flat, "/")
-        return jax.tree.structure(like).unflatten(self._value(*pair) for pair in _named(like, at))
+        return jax.tree.unflatten(
+            jax.tree.structure(like), [self._value(*x) for x in _named(like, at)]
+        )
 
     def _of_variable(self, at: tuple[Any, ...], variable: Any) -> Any:
         value = value_of(variable)
@@ -131,7 +133,7 @@ def _named(tree: Any, at: tuple[Any, ...] = ()) -> list[tuple[str, Any]]:
         return is_packed(x) or isinstance(x, linen.meta.AxisMetadata)
 
     return [
-        (_name((*at, *(keystr([key]) for key in keys))), leaf)
+        (_name((*at, *(keystr((key,)) for key in keys))), leaf)
         for keys, x in jax.tree.leaves_with_path(tree, is_leaf)
         for leaf in jax.tree.leaves(x, is_packed)
     ]

@@ -164,7 +164,7 @@ class PackedFile:
     def _read_if_listed(self, name: str) -> Any:
         return self._read(name) if name in self._description.crc32 else None
 
-    def _read(self, name: str) -> np.ndarray:
+    def _read(self, name: str) -> Any:
         x = self._file.get(name)
         if x is None or zlib.crc32(streaming.as_bytes(x)) != self._description.crc32.get(name):
             raise FileFormatError(f"it is damaged: {name!r} does not match its checksum.")
@@ -194,7 +194,7 @@ def _on_host(x: Any) -> np.ndarray:
     return np.asarray(x)
 
 
-def _on_devices(x: np.ndarray, sharding: Any) -> jax.Array:
+def _on_devices(x: Any, sharding: Any) -> jax.Array:
     if sharding is None:
         return jax.device_put(x)
     return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)

@@ -39,7 +39,9 @@ class Conversion(nnx.Module):
     def __init__(
         self, float_class: type, recipe: Recipe, paths: frozenset[str], ranges: Ranges
     ) -> None:
-        self.float_class, self.recipe, self.paths = map(nnx.static, (float_class, recipe, paths))
+        self.float_class: type = nnx.static(float_class)
+        self.recipe: Recipe = nnx.static(recipe)
+        self.paths: frozenset[str] = nnx.static(paths)
         self.ranges = nnx.data({name: ActivationRange(x) for name, x in ranges.items()})
 
     def read(self) -> Ranges:

@@ -63,7 +63,7 @@ class ServingEngine:
             shape = np.shape(self._arguments[view.leaf]) if view else ()
             return view.leaf if view and view == View(view.leaf, whole(shape)) else -1
 
-        return self.xla.tree.unflatten(map(leaf, self._results))
+        return jax.tree.unflatten(self.xla.tree, map(leaf, self._results))
 
     def form_at(self, site: Site) -> Form | None:
         """How the site quantizes its weight, if that can be done beforehand."""
@@ -109,7 +109,7 @@ class ServingEngine:
             stored, _ = given.setdefault(site.name, ({}, list(np.indices(site.stack, np.int32))))
             stored |= self.xla.ranges_of(site, ranges)
         results, _ = Rewriter(replace).run(self.xla.body, given, *self._arguments)
-        return self.xla.tree.unflatten(results)
+        return jax.tree.unflatten(self.xla.tree, results)
 
     def _matrix_at(self, site: Site) -> Matrix | None:
         use = self.uses.by_site.get(site)

@@ -33,7 +33,8 @@ def shardings(m: Matrix, form: Form, shape: tuple[int, ...], sharding: Any) -> A
 
 def placed(m: Matrix, form: Form, shape: tuple[int, ...], sharding: Any) -> Matrix:
     """`m`, which is in the layout of files, ready to run."""
-    on_cpu = all(device.platform == "cpu" for device in m.data.sharding.device_set)
+    devices: Any = m.data.sharding.device_set
+    on_cpu = all(device.platform == "cpu" for device in devices)
     if form.meets_codes or not on_cpu:
         with automatic(sharding):
             m = layouts.by_output(jax.tree.map(left_to_xla, m), narrow=not form.meets_codes)

@@ -73,9 +73,12 @@ def suits_codes(equation: core.JaxprEqn, use: Use, m: Matrix, activations: Spec)
     # A CPU has no FP8 matmul, and would widen the whole matrix.
     if not plain or not (m.element.is_integer or jax.default_backend() != "cpu"):
         return False
-    specs = (activations, Spec(m.format))[:: 1 if use.position else -1]
-    avals = (atom.aval for atom in equation.invars)
-    return runs_on_codes(*specs, Contraction.of(equation.params["dimension_numbers"], *avals))  # type: ignore[call-arg]
+    lhs, rhs = (activations, Spec(m.format))[:: 1 if use.position else -1]
+    return runs_on_codes(lhs, rhs, _axes(equation))
+
+
+def _axes(dot: core.JaxprEqn) -> Contraction:
+    return Contraction.of(dot.params["dimension_numbers"], dot.invars[0].aval, dot.invars[1].aval)
 
 
 def _in_this_mesh(x: Any) -> Any:
@@ -89,7 +92,7 @@ def _in_this_mesh(x: Any) -> Any:
 
 
 def _on_codes(equation: core.JaxprEqn, use: Use, m: Matrix, q: QArray) -> jax.Array:
-    axes = Contraction.of(equation.params["dimension_numbers"], *(a.aval for a in equation.invars))  # type: ignore[call-arg]
+    axes = _axes(equation)
     side, shared = 1 - use.position, tuple(range(len(m.stack)))
     kept = [1 if axis in axes.summed[side] else n for axis, n in enumerate(q.shape)]
     scale = axes.arranged(side, jnp.broadcast_to(q.scale, kept)).reshape(*m.stack, -1, 1)

@@ -94,9 +94,9 @@ class Uses:
     ) -> Views:
         name = equation.primitive.name
         if name == "cond":
-            ends = list(zip(*(self.walk(b, operands[1:], depth) for b in bodies), strict=True))
-            self._need((view for each in ends if len(set(each)) > 1 for view in each), name)
-            return [each[0] if len(set(each)) == 1 else None for each in ends]
+            merged = list(zip(*(self.walk(b, operands[1:], depth) for b in bodies), strict=True))
+            self._need((view for each in merged if len(set(each)) > 1 for view in each), name)
+            return [each[0] if len(set(each)) == 1 else None for each in merged]
         if name == "while":
             for_test, for_body, carry = nesting.split_while(equation, operands)
             self.walk(bodies[0], for_test + carry, depth)

@@ -66,7 +66,7 @@ def test_a_flax_checkpoint_gives_what_convert_gives(quantize):
     np.testing.assert_array_equal(loaded(x), converted(x))
 
 
-def test_pytorch_names_are_told_apart(quantize):
+def test_pytorch_names_are_told_apart(quantize, capsys):
     tensors = {"wte.weight": WEIGHT, "head.weight": WEIGHT, "h.0.c_fc.weight": WEIGHT.T.copy()}
     checkpoint(tensors | {"experts": normal(2, 3, 4)}, model_type="gpt2")
     status, printed = quantize("float w4.safetensors")
@@ -76,6 +76,8 @@ def test_pytorch_names_are_told_apart(quantize):
     np.testing.assert_array_equal(loaded.params["h.0.c_fc.weight"].dequantize(), rounded.T)
     np.testing.assert_array_equal(loaded.params["wte.weight"], WEIGHT)
     assert_close(loaded(WEIGHT), WEIGHT @ rounded.T)
+    cli.inspect(pathlib.Path("w4.safetensors"))
+    assert "int4 in blocks of 128" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("preset", PRESETS)

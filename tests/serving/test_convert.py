@@ -10,6 +10,7 @@ from jax import lax
 from jax.sharding import AxisType, Mesh
 
 import qjax
+from qjax.serving import views
 from tests.models.support import Net, normal
 from tests.serving.support import EVERYTHING, TOKENS, W4, Language, assert_close, nbytes, seeded
 
@@ -61,9 +62,10 @@ def test_experts_convolutions_and_control_flow_with_static_activations():
         routes = jnp.argsort(x[:, :4])[:, :2]
         routed = jnp.einsum("td,tkdf->tkf", x, params["experts"][routes])
         ragged = lax.ragged_dot(x, params["ragged"], jnp.array([1, 0, 1]))
+        busy = lax.ragged_dot(jnp.tile(x, (3, 1)), params["ragged"], jnp.array([4, 2, 3]))
         convolved = lax.conv(x[..., None], params["conv"].T, (1,), "SAME")
         looped = lax.fori_loop(0, 2, lambda i, x: params["stack"][i] @ x, x.T)
-        return routed, ragged, convolved, looped
+        return routed, ragged, busy, convolved, looped
 
     shapes = {"experts": (4, 64, 6), "ragged": (3, 64, 6), "conv": (3, 64, 5), "stack": (2, 64, 64)}
     params = {name: normal(*shape) for name, shape in shapes.items()}
@@ -146,3 +148,45 @@ def test_linen_with_a_cache():
     np.testing.assert_array_equal(after["cache"]["total"], found)
     with pytest.raises(TypeError, match="give an example"):
         qjax.linen.convert(qjax.linen.wrap(Counting(), "w4"), variables)
+
+
+def test_a_method_may_not_change_a_packed_weight():
+    class Growing(nnx.Linear):
+        def grow(self, x):
+            self.kernel[...] += x.T @ x
+
+    converted = qjax.convert(
+        qjax.wrap(seeded(lambda: Growing(64, 64, rngs=nnx.Rngs(0))), recipe(), X)
+    )
+    with pytest.raises(TypeError, match=r"grow\(\) changes 'kernel', which is packed"):
+        converted.grow(X)
+
+
+def test_a_lookup_in_a_table_under_explicit_sharding():
+    def look_up(table, tokens):
+        return table.at[tokens].get(mode="fill", out_sharding=jax.P())
+
+    table, tokens = normal(50, 64), np.array([3, 49, 50])
+    wanted = np.asarray(qjax.fake_quant(table, qjax.Spec("int4", 1, 32, symmetric=False)))
+    with jax.set_mesh(Mesh(jax.devices("cpu")[:2], ("rows",), axis_types=(AxisType.Explicit,))):
+        function = qjax.transform(look_up, recipe(), tokens)
+        converted = function.convert(jax.device_put(table, jax.P("rows")))
+        found = np.asarray(converted(tokens))
+    assert converted.params.values is None
+    np.testing.assert_array_equal(found, [wanted[3], wanted[49], np.full(64, np.nan)])
+
+
+def test_views_follow_random_transposes_and_reshapes():
+    random, followed = np.random.default_rng(0), 0
+    parameter = np.arange(2 * 4 * 6 * 3).reshape(2, 4, 6, 3)
+    shapes = [(8, 18), (2, 24, 3), (4, 1, 36), (6, 2, 12), (144,), (3, 4, 2, 6)]
+    for _ in range(200):
+        x, view = parameter, views.View(0, views.whole(parameter.shape))
+        for _ in range(3):
+            order, shape = random.permutation(x.ndim), shapes[random.integers(len(shapes))]
+            if not (view := view.transposed(order).reshaped(shape)):
+                break
+            x, followed = x.transpose(order).reshape(shape), followed + 1
+            np.testing.assert_array_equal(views.arranged.__wrapped__(parameter, view.axes), x)
+            np.testing.assert_array_equal(views.restored(x, view.axes, parameter.shape), parameter)
+    assert followed > 100

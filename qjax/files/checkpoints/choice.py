@@ -2,7 +2,7 @@
 
 import math
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
@@ -43,9 +43,15 @@ class Choice(NamedTuple):
         return layer_name([self.path]) or self.path
 
     def spec(self) -> Spec:
-        format = self.weights or Format()
+        format: Any = self.weights
         axis = {"tensor": None, "channel": self.outputs, "block": self.summed[-1]}[format.by]
         return format.spec(axis, format.block_size)
+
+    def outcome(self) -> str:
+        if not self.weights:
+            return f"as it was: {self.reason or 'no matrix'}"
+        size = self.spec().block_size
+        return self.weights.format + (f" in blocks of {size}" if size else f" by {self.weights.by}")
 
     def in_float(self, reason: str) -> "Choice":
         return self._replace(weights=None, activations=None, reason=reason)
@@ -81,6 +87,7 @@ def _recognized(checkpoint: Checkpoint, name: str) -> Choice:
     if dtype.itemsize == 1:
         raise ValueError(f"{name!r} is {dtype}: the checkpoint is quantized already.")
     *_, module, leaf = ["", *choice.path.split("/")]
+    summed: tuple[int, ...]
     model_type = checkpoint.config.get("model_type")
     if rank == 2 and (leaf == "embedding" or (leaf == "weight" and _TABLE.fullmatch(module))):
         kind, outputs, summed = "embedding", 0, (1,)

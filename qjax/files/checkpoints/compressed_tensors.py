@@ -40,9 +40,7 @@ def fitted(checkpoint: Checkpoint, choices: Sequence[Choice]) -> list[Choice]:
                     f"{choice.shape[1]} inputs. Give {choice.layer!r} a rule of its own."
                 )
     resized = {format: format.model_copy(update={"block_size": n}) for format, n in sizes.items()}
-    return [
-        choice._replace(weights=resized.get(choice.weights, choice.weights)) for choice in choices
-    ]  # type: ignore[arg-type]
+    return [c._replace(weights=resized[c.weights]) if c.weights in resized else c for c in choices]
 
 
 def write(
@@ -66,7 +64,7 @@ def write(
             for path in (p for pattern in COMPANIONS for p in checkpoint.folder.glob(pattern)):
                 if path.is_file() and not path.name.lower().endswith(".index.json"):
                     shutil.copyfile(path, partial / path.name)
-            contents = {
+            contents: dict[str, Any] = {
                 WEIGHTS: file.chunks({"format": "pt"}),
                 CONFIG: json.dumps(config, indent=2).encode(),
             }

@@ -49,8 +49,8 @@ def convolution(
     """
     common = _result_dtype(lhs, rhs, None)
     result = _result_dtype(lhs, rhs, preferred_element_type)
-    operands = (real(operand, common) for operand in (lhs, rhs))
-    return lax.conv_general_dilated(*operands, *args, **options, preferred_element_type=result)
+    options["preferred_element_type"] = result
+    return lax.conv_general_dilated(real(lhs, common), real(rhs, common), *args, **options)
 
 
 def real(x: Operand, dtype: DTypeLike) -> jax.Array:
@@ -104,7 +104,8 @@ def _product(lhs: Any, rhs: Any, numbers: Numbers, dtype: Any, out_sharding: Any
 
     def multiply(*operands: Any) -> jax.Array:
         if not (sizes[side] and numbers[0][0] and all(map(math.prod, shapes))):
-            return lax.dot_general(*(real(x, common) for x in operands), numbers, None, dtype)
+            a, b = (real(x, common) for x in operands)
+            return lax.dot_general(a, b, numbers, None, dtype)
         summed, batch = in_memory_order(numbers, side), numbers[1]
         weights, x = operands[side], real(operands[1 - side], common)
         columns = np.delete(shapes[side], [*batch[side], *summed[side]]).tolist()
