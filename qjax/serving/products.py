@@ -1,6 +1,5 @@
 """One site, computed from packed weights."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -101,12 +100,8 @@ def _on_codes(equation: core.JaxprEqn, use: Use, m: Matrix, q: QArray) -> jax.Ar
 
     def multiply(codes: jax.Array, _: Matrix) -> jax.Array:
         rows = QArray(codes, scale, q.zero_point, Spec(q.spec.element.name, by_row))
-        if is_single := codes.shape[-2] == 1 and jax.default_backend() == "cpu":
-            # For one row, XLA would widen the whole matrix to int32.
-            rows = dataclasses.replace(rows, codes=jnp.concatenate([codes] * 2, -2))
         last = (len(shared) + 1,)
-        y = scaled_dot(rows, weights, ((last, last), (shared, shared)), jnp.float32)
-        return lax.optimization_barrier(y)[..., :1, :] if is_single else y
+        return scaled_dot(rows, weights, ((last, last), (shared, shared)), jnp.float32)
 
     return _dot(equation, use, m, q.codes, multiply)
 
