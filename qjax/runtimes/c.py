@@ -2,7 +2,6 @@
 
 import ctypes
 import dataclasses
-import math
 import pathlib
 import re
 import shutil
@@ -16,18 +15,29 @@ from qjax.errors import FileFormatError
 from qjax.runtimes.base import Run, Runtime
 
 _PORT = re.compile(
-    r"^#define (\w+)_OFFSET (\d+)\n.*\n#define \1_SHAPE \{([\d, ]*)\}$", flags=re.MULTILINE
+    r"^#define (\w+)_OFFSET (\d+)\n.*\n#define \1_SHAPE \{([\d, ]*)\}\n(?:.*_TYPE (int\d+)_t$)?",
+    flags=re.MULTILINE,
 )
 
 
 @dataclasses.dataclass(frozen=True)
+class Port:
+    offset: int
+    shape: tuple[int, ...]
+    dtype: str
+
+    def view(self, arena: np.ndarray) -> np.ndarray:
+        return np.ndarray(self.shape, self.dtype, arena, self.offset)
+
+
+@dataclasses.dataclass(frozen=True)
 class Header:
-    """What a header states. Each input and output is an (offset, shape)."""
+    """What a header states."""
 
     prefix: str
     arena_bytes: int
-    inputs: list[tuple[int, tuple[int, ...]]]
-    outputs: list[tuple[int, tuple[int, ...]]]
+    inputs: list[Port]
+    outputs: list[Port]
 
 
 def read_header(path: pathlib.Path) -> Header:
@@ -37,10 +47,10 @@ def read_header(path: pathlib.Path) -> Header:
     if not function or not size:
         raise FileFormatError(f"{path} is not a header that qjax.export wrote.")
     header = Header(function[1], int(size[1]), [], [])
-    for macro, offset, shape in _PORT.findall(text):
+    for macro, offset, shape, dtype in _PORT.findall(text):
         is_input = macro.startswith(f"{header.prefix.upper()}_INPUT")
         ports = header.inputs if is_input else header.outputs
-        ports.append((int(offset), tuple(map(int, re.findall(r"\d+", shape)))))
+        ports.append(Port(int(offset), tuple(map(int, re.findall(r"\d+", shape))), dtype or "int8"))
     return header
 
 
@@ -52,17 +62,13 @@ def open_c(path: pathlib.Path, flags: Sequence[str] = ("-O2",)) -> Run:
 
     def run(*codes: np.ndarray) -> list[np.ndarray]:
         arena = np.zeros(header.arena_bytes, np.int8)
-
-        def view(offset: int, shape: tuple[int, ...]) -> np.ndarray:
-            return arena[offset : offset + math.prod(shape)].reshape(shape)
-
-        given, expected = [np.shape(x) for x in codes], [shape for _, shape in header.inputs]
+        given, expected = [np.shape(x) for x in codes], [port.shape for port in header.inputs]
         if given != expected:
             raise ValueError(f"{path} takes inputs of shape {expected}; got {given}.")
         for port, x in zip(header.inputs, codes, strict=True):
-            np.copyto(view(*port), x, casting="no")
+            np.copyto(port.view(arena), x, casting="no")
         function(arena.ctypes.data)
-        return [view(*port).copy() for port in header.outputs]
+        return [port.view(arena).copy() for port in header.outputs]
 
     return run
 

@@ -11,21 +11,27 @@ from qjax.integer.model import IntegerModel
 from qjax.kernels.windows import Window
 
 UNCLAMPED = np.int8([-128, 127])
+ROWS = 11  # Of every lookup.
 
 
-def grid(scale, zero_point):
-    return Grid(np.float32(scale), np.int32(zero_point))
+def grid(scale, zero_point=0, bits=8):
+    return Grid(np.float32(scale), np.int32(zero_point), bits)
+
+
+def port(name, shape, its_grid):
+    rows = ROWS if its_grid.bits == 32 else None
+    return Port(name, shape, "int32" if rows else "float32", bits=its_grid.bits, rows=rows)
 
 
 def one_op(op, *shapes, grids=None, name="layer", **constants):
     """`grids` are those of the inputs, then that of the output."""
-    ports = tuple(Port(f"x{i}", shape, "float32") for i, shape in enumerate(shapes))
-    names = tuple(port.name for port in ports)
     grids = grids or [grid(0.5, 3)] * (len(shapes) + 1)
+    names = tuple(f"x{i}" for i in range(len(shapes)))
+    ports = tuple(map(port, names, shapes, grids))
     numbers = Quantization(dict(zip((*names, name), grids, strict=True)), {name: constants})
-    nodes = (Node(name, op, names),)
+    nodes = (Node(name, op, names, grids[-1].bits),)
     shape = tensor_shapes(Graph(ports, nodes, ()), numbers)[name]
-    graph = Graph(ports, nodes, (Port(name, shape, "float32"),))
+    graph = Graph(ports, nodes, (port(name, shape, grids[-1]),))
     return IntegerModel(numbers, graph, jax.tree.structure(names), jax.tree.structure(0))
 
 
@@ -78,6 +84,18 @@ def add(*shapes, subtract=False):
     return one_op(op, *shapes, grids=grids, clamp=UNCLAMPED, **constants)
 
 
+def portable_add(*shapes):
+    grids = [grid(1020, 3), grid(77, -9), grid(255, 5)]
+    constants = {
+        "coefficients": np.int32([1020, -77]),
+        "numerator": np.int32(1),
+        "divisor": np.int32(255),
+    }
+    return one_op(
+        ops.Add(True), *shapes, grids=grids, clamp=UNCLAMPED, **constants, **factor(1 / 255)
+    )
+
+
 def mul(*shapes):
     op, grids = ops.Mul(rounding="double"), [grid(0.5, 3), grid(0.125, -9), grid(4, 5)]
     return one_op(op, *shapes, grids=grids, clamp=UNCLAMPED, **factor(1 / 64))
@@ -85,4 +103,14 @@ def mul(*shapes):
 
 def random_codes(model, seed=0):
     rng = np.random.default_rng(seed)
-    return [rng.integers(-128, 128, port.shape, np.int8) for port in model.graph.inputs]
+
+    def draw(port):
+        if port.rows:
+            return rng.integers(port.rows, size=port.shape, dtype=np.int32)
+        if port.bits <= 8:
+            return rng.integers(-128, 128, port.shape, np.int8)
+        # Of every size, so that some meet ties, and with both ends of the range.
+        sizes = 2.0 ** rng.integers(18, size=port.shape)
+        return np.int16(np.clip(rng.uniform(-1, 1, port.shape) * sizes, -(2**15), 2**15 - 1))
+
+    return [draw(port) for port in model.graph.inputs]

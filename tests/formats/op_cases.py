@@ -11,7 +11,7 @@ import pytest
 
 import qjax
 from qjax.integer import ops
-from qjax.integer.graph import Graph, Node, Port, Quantization, tensor_shapes
+from qjax.integer.graph import Graph, Node, Quantization, tensor_shapes
 from qjax.integer.model import IntegerModel
 from qjax.kernels.windows import Window
 from tests.formats import one_op as make
@@ -44,12 +44,12 @@ def assert_exact(run, model, codes=None):
 
 def assembled(inputs, nodes, outputs, grids=None, constants=None):
     """`inputs` are shapes by name, and `outputs` tensor names by the model's output keys."""
-    ports = tuple(Port(name, shape, "float32") for name, shape in inputs.items())
-    graph = Graph(ports, tuple(nodes), ())
-    grids = grids or dict.fromkeys(graph.tensor_names, make.grid(0.5, 3))
+    grids = grids or dict.fromkeys([*inputs, *(node.name for node in nodes)], make.grid(0.5, 3))
+    ports = tuple(make.port(name, shape, grids[name]) for name, shape in inputs.items())
+    graph = Graph(ports, tuple(dataclasses.replace(n, bits=grids[n.name].bits) for n in nodes), ())
     numbers = Quantization(grids, constants or {})
     shapes = tensor_shapes(graph, numbers)
-    results = tuple(Port(name, shapes[name], "float32") for name in jax.tree.leaves(outputs))
+    results = tuple(make.port(name, shapes[name], grids[name]) for name in jax.tree.leaves(outputs))
     trees = jax.tree.structure(tuple(inputs)), jax.tree.structure(outputs)
     return IntegerModel(numbers, dataclasses.replace(graph, outputs=results), *trees)
 
@@ -135,6 +135,7 @@ def corners():
             "float64 sum": make.weighted(ops.ScaledSum(pooled, rounding="float64"), IMAGES, (5,)),
             "add": make.add((2, 1, 9, 5), (1, 7, 9, 1)),
             "subtract": make.add((3, 50), (3, 50), subtract=True),
+            "portable add": make.portable_add((99, 1), (1, 99)),
             "mul": make.mul((1, 1), (30, 8)),
             "scalars": make.mul((), ()),
             "mean": make.mean(IMAGES, (1, 3)),
@@ -149,6 +150,10 @@ def corners():
             "empty slice": make.one_op(ops.Slice(((-9, None, -1),)), (3, 4)),
             "pad": make.one_op(ops.Pad(((1, 0), (0, 0), *padding)), IMAGES, value=np.int8(-9)),
             "concat": make.one_op(ops.Concat(1), (2, 3, 4), (2, 0, 4), (2, 1, 4)),
+            "row sums": make.weighted(
+                ops.ScaledSum(Window((1, 9)), rounding="double"), IMAGES, (5,)
+            ),
+            "row maxima": make.one_op(ops.MaxPool(Window((1, 9))), (2, 3, 9, 1)),
             "sharing": _shared_and_constant_tensors(),
         }
     )

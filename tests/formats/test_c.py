@@ -1,13 +1,11 @@
 """Exported C is strict C99, free of undefined behaviour, and exact."""
 
-import math
 import re
 import shutil
 import subprocess
 
 import numpy as np
 import pytest
-from flax import nnx
 
 import qjax
 from qjax.files import c
@@ -18,22 +16,24 @@ from qjax.integer.graph import Graph, Node, Port
 from qjax.runtimes.c import open_c, read_header
 from tests.formats import one_op as make
 from tests.formats import op_cases as cases
-from tests.models.support import Net, calibrated, normal, shaken
+from tests.formats import wide_cases
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler is installed as cc")
 
 STRICT = ["-std=c99", "-Wall", "-Wextra", "-Wpedantic", "-Wconversion", "-Wshadow", "-Werror"]
 SANITIZED = [*STRICT, "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-# Its exit status is the self-test's verdict. Then it runs the arena that it reads.
+# Its exit status is the self-test's verdict. Then it runs the arena that it reads, at an odd
+# address.
 MAIN = """
 #include <stdio.h>
 #include "net.h"
-static int8_t arena[NET_ARENA_BYTES];
+static int8_t memory[1 + NET_ARENA_BYTES];
 int main(void) {
+  int8_t *arena = memory + 1;
   if (net_self_test(arena)) return 3;
-  if (fread(arena, 1, sizeof arena, stdin) != sizeof arena) return 4;
+  if (fread(arena, 1, NET_ARENA_BYTES, stdin) != NET_ARENA_BYTES) return 4;
   net_run(arena);
-  return fwrite(arena, 1, sizeof arena, stdout) != sizeof arena;
+  return fwrite(arena, 1, NET_ARENA_BYTES, stdout) != NET_ARENA_BYTES;
 }
 """
 
@@ -52,10 +52,10 @@ def sanitized(model, folder):
 
     def run(*codes):
         memory = np.random.default_rng(9).integers(-128, 128, header.arena_bytes, np.int8)
-        for (offset, _), x in zip(header.inputs, codes, strict=True):
-            memory[offset : offset + x.size] = x.ravel()
+        for port, x in zip(header.inputs, codes, strict=True):
+            port.view(memory)[...] = x
         memory = np.frombuffer(command(folder, "./main", input=memory.tobytes()), np.int8)
-        return [memory[at : at + math.prod(shape)].reshape(shape) for at, shape in header.outputs]
+        return [port.view(memory) for port in header.outputs]
 
     return run
 
@@ -66,15 +66,25 @@ def test_every_op_under_the_sanitizers(tmp_path):
     cases.assert_exact(open_c(tmp_path / "net.c", [*STRICT, "-O2"]), model)
 
 
-def test_a_converted_model_under_the_sanitizers(tmp_path):
-    def forward(m, x):
-        y = nnx.relu6(m.conv(x))
-        return m.head(((x - y) * nnx.sigmoid(y)).mean((1, 2))), x + y
+def test_every_wide_op_under_the_sanitizers(tmp_path):
+    model = wide_cases.corners()
+    for run in (sanitized(model, tmp_path), open_c(tmp_path / "net.c", [*STRICT, "-O2"])):
+        cases.assert_exact(run, model)
+        cases.assert_exact(run, model, wide_cases.extremes(model))
 
-    rngs = nnx.Rngs(0)
-    net = Net(forward, conv=nnx.Conv(8, 8, (3, 3), rngs=rngs), head=nnx.Linear(8, 5, rngs=rngs))
-    model = qjax.convert(calibrated(shaken(net), normal(4, 16, 16, 8)))
-    cases.assert_exact(sanitized(model, tmp_path), model)
+
+def test_an_index_without_a_row_gets_the_nearest(tmp_path):
+    model = wide_cases.lookup((4,), 3)
+    (rows,) = sanitized(model, tmp_path)(np.int32([-(2**31), -1, make.ROWS, 2**31 - 1]))
+    np.testing.assert_array_equal(rows, model.constants["layer:codes"][[0, 0, -1, -1]])
+
+
+def test_equal_constants_are_stored_once(tmp_path):
+    qjax.export(
+        cases.side_by_side(dict.fromkeys("ab", make.table(np.arange(-128, 128)))),
+        tmp_path / "net.c",
+    )
+    assert (tmp_path / "net.c").read_text().count("static const int8_t entries") == 1
 
 
 @pytest.mark.parametrize(
@@ -91,8 +101,9 @@ def test_float64_rounding_is_exact_in_integers(tmp_path):
     cases.assert_exact(sanitized(model, tmp_path), model, [cases.every_code()])
 
 
-def test_it_needs_no_library_and_no_writable_memory_and_holds_no_floats(tmp_path):
-    qjax.export(cases.corners(), tmp_path / "net.c")
+@pytest.mark.parametrize("corners", [cases.corners, wide_cases.corners])
+def test_it_needs_no_library_and_no_writable_memory_and_holds_no_floats(corners, tmp_path):
+    qjax.export(corners(), tmp_path / "net.c")
     command(
         tmp_path, "cc", *STRICT, "-ffreestanding", "-fno-stack-protector", "-fno-pic", "-c", "net.c"
     )
@@ -104,14 +115,16 @@ def test_it_needs_no_library_and_no_writable_memory_and_holds_no_floats(tmp_path
 
 
 def test_each_kernel_compiles_with_only_the_parts_that_it_names(tmp_path):
-    qjax.export(cases.corners(), tmp_path / "net.c")
-    used = {*re.findall(r"^  (\w+)\(&", (tmp_path / "net.c").read_text(), re.M), "add"}
+    used = set()
+    for model in (cases.corners(), wide_cases.corners()):
+        qjax.export(model, tmp_path / "net.c")
+        used.update(re.findall(r"^  (\w+)\(&", (tmp_path / "net.c").read_text(), re.M))
     for kernel in used:
         program = Program()
         program.call(kernel)
         source = f"#include <stdint.h>\n{program.kernels()}void use(void) {{ (void){kernel}; }}\n"
         command(tmp_path, "cc", *STRICT, "-fsyntax-only", "-xc", "-", input=source.encode())
-    assert len(used) > 10
+    assert len(used) > 30
 
 
 def test_the_self_test_notices_a_changed_weight(tmp_path):
@@ -175,4 +188,5 @@ def test_the_runtime_refuses_other_shapes_and_other_files(tmp_path):
 
 
 def test_every_op_that_it_lists_is_tested():
-    assert set(c.SUPPORT) - {type(node.op) for node in cases.corners().graph.nodes} == set()
+    nodes = cases.corners().graph.nodes + wide_cases.corners().graph.nodes
+    assert {type(node.op) for node in nodes} == set(c.SUPPORT)

@@ -19,7 +19,7 @@ from qjax.files.ethos_u.ramps import as_ramps
 from qjax.files.tflite.tables import built_in
 from qjax.integer import ops
 from qjax.kernels.windows import Window
-from tests.formats import vela
+from tests.formats import op_cases, vela, wide_cases
 from tests.formats.one_op import (
     UNCLAMPED,
     add,
@@ -28,6 +28,7 @@ from tests.formats.one_op import (
     mean,
     mul,
     one_op,
+    random_codes,
     softmax,
     table,
     weighted,
@@ -38,6 +39,8 @@ needs_vela = pytest.mark.skipif(not importlib.util.find_spec("ethosu"), reason="
 CODES = np.arange(-128, 128, dtype=np.int8).reshape(2, 128)
 SHUFFLED = np.random.default_rng(0).permutation(CODES.ravel())
 SAME = ((1, 1), (1, 1))
+EVERY_FILE = list(itertools.product(ethos_u.TARGETS, ethos_u.SUFFIXES))
+MATRICES = (2, 2, 5, 40), (2, 2, 40, 19)
 
 
 def function_table(function, x=(0.04, -9), y=(0.02, -100)):
@@ -100,6 +103,28 @@ def models_around_the_limits():
         "shuffled table": table(SHUFFLED),
         "add": add((2, 3, 4, 5), (2, 1, 1, 5)),
         "scalars": mul((), ()),
+        "matmul": wide_cases.matmul(*MATRICES),
+        "int16 matmul": wide_cases.product(ops.MatMul16, *MATRICES),
+        "int16 table": wide_cases.table(),
+        "lookup": wide_cases.lookup((2, 9), 3, 2),
+        "padded indices": wide_cases.moved(
+            ops.Pad(((1, 2),)), (5,), on=wide_cases.INDICES, value=np.int32(7)
+        ),
+        "int16 padded stride 4": wide_cases.conv(
+            (1, 9, 9, 4), (3, 3), strides=(4, 4), padding=SAME
+        ),
+        "other int16 ops": op_cases.side_by_side(
+            {
+                "dense": wide_cases.weighted(ops.Dense16(), (2, 3, 37), (37, 7)),
+                "sum": wide_cases.weighted(
+                    ops.ScaledSum16(Window((4, 4), (4, 4))), (1, 8, 8, 2), (2,)
+                ),
+                "widening": wide_cases.rescale(grid(0.3, -9), wide_cases.wide(8)),
+                "narrowing": wide_cases.rescale(wide_cases.wide(), grid(0.01, -9)),
+            }
+        ),
+        "norm": wide_cases.normalizing(ops.Normalize(48, True, 1e-4), (1, 5, 48)),
+        "masked softmax": wide_cases.normalizing(ops.MaskedSoftmax(5), (1, 2, 5, 5), (1, 1, 1, 5)),
     }
 
 
@@ -135,23 +160,22 @@ def random_resnet18():
 
 @needs_vela
 @pytest.mark.parametrize(
-    ("make", "shape", "weights"),
+    ("make", "side", "channels", "recipe", "files"),
     [
-        (lambda: ResidualCnn(28, nnx.Rngs(0)), (1, 28, 28, 1), "int8"),
-        (lambda: nnx.Conv(4, 8, (3, 3), rngs=nnx.Rngs(0)), (1, 8, 8, 4), "int4"),
-        (random_resnet18, (1, 224, 224, 3), "int8"),
+        (lambda: ResidualCnn(28, nnx.Rngs(0)), 28, 1, "w4a4", EVERY_FILE),
+        (random_resnet18, 224, 3, "int8", [("ethos-u55", ".tflite"), ("ethos-u85", ".tosa")]),
     ],
-    ids=["cnn", "int4 weights", "resnet18"],
+    ids=["cnn", "resnet18"],
 )
-def test_the_examples_go_to_the_npu_whole(make, shape, weights, tmp_path):
-    model, recipe = shaken(make()), qjax.Recipe(rules=[{"weights": {"format": weights}}])
+def test_the_examples_go_to_the_npu_whole(make, side, channels, recipe, files, tmp_path):
+    model = shaken(make())
     model.eval()
-    converted = qjax.convert(calibrated(model, normal(*shape), recipe=recipe))
-    paths = [tmp_path / f"model{suffix}" for suffix in ethos_u.SUFFIXES]
-    for target in ethos_u.TARGETS:
-        for path in paths:
-            qjax.export(converted, path, target=target)
-        assert vela.complaints(paths, target) == ["", ""]
+    converted = qjax.convert(calibrated(model, normal(1, side, side, channels), recipe=recipe))
+    for target, suffix in EVERY_FILE:
+        assert ethos_u.fallbacks(converted, target, suffix) == []
+    for target, suffix in files:
+        qjax.export(converted, path := tmp_path / f"model{suffix}", target=target)
+        assert vela.complaints([path], target) == [""]
 
 
 def assert_same_codes_everywhere(model, path, codes, **options):
@@ -181,11 +205,9 @@ def test_a_straight_table_is_one_ramp():
 
 @pytest.mark.parametrize("suffix", ethos_u.SUFFIXES)
 def test_a_sum_keeps_its_codes_with_shorter_strides(suffix, tmp_path):
-    model = nnx.Sequential(lambda x: nnx.avg_pool(x, (4, 5), (4, 5), "SAME").mean((1, 2)))
-    x = normal(1, 75, 83, 8)
-    converted = qjax.convert(calibrated(model, x))
-    path, codes = tmp_path / f"model{suffix}", converted.quantize_inputs(x)
-    assert_same_codes_everywhere(converted, path, codes, target="ethos-u55")
+    op = ops.ScaledSum16(Window((4, 5), (4, 5), ((0, 1), (1, 1))))
+    model, path = wide_cases.weighted(op, (1, 19, 23, 8), (8,)), tmp_path / f"model{suffix}"
+    assert_same_codes_everywhere(model, path, *random_codes(model), target="ethos-u55")
 
 
 @pytest.mark.parametrize(("name", "y"), [("logistic", (1 / 256, -128)), ("tanh", (1 / 128, 0))])
@@ -203,6 +225,11 @@ def test_the_error_names_the_op_the_cause_and_the_way_out(tmp_path):
     message = r"ethos-u55.*fall to the CPU:\n  'layer' \(table\) needs .*runs\. Export a \.tosa"
     with pytest.raises(qjax.UnsupportedOpError, match=message):
         qjax.export(table(SHUFFLED), tmp_path / "model.tflite", target="ethos-u55")
+    tables = op_cases.side_by_side(dict.fromkeys("abcdef", wide_cases.table()))
+    with pytest.raises(
+        qjax.UnsupportedOpError, match=r"instead\. The same for 'b/layer', .*2 more\.$"
+    ):
+        qjax.export(tables, tmp_path / "model.tflite", target="ethos-u55")
     with pytest.raises(ValueError, match="ethos-u55"):
         qjax.export(table(SHUFFLED), tmp_path / "model.tflite", target="ethos-u56")
     with pytest.raises(ValueError, match=r"\.tflite and \.tosa files"):

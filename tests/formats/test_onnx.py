@@ -13,6 +13,7 @@ from qjax.integer import ops
 from qjax.runtimes.onnx import open_onnx
 from tests.formats import one_op as make
 from tests.formats import op_cases as cases
+from tests.formats import wide_cases
 from tests.models.support import Net, calibrated, normal
 
 onnx = pytest.importorskip("onnx")
@@ -47,10 +48,13 @@ def extreme():
 
 
 def test_every_op(tmp_path, capfd):
-    model = cases.corners()
-    cases.assert_exact(open_onnx(exported(model, tmp_path)), model)
+    models = cases.corners(), wide_cases.corners()
+    for model in models:
+        run = open_onnx(exported(model, tmp_path))
+        cases.assert_exact(run, model)
+        cases.assert_exact(run, model, wide_cases.extremes(model))
     assert capfd.readouterr().err == ""
-    assert {type(node.op) for node in model.graph.nodes} == set(qjax.files.onnx.SUPPORT)
+    assert {type(n.op) for m in models for n in m.graph.nodes} == set(qjax.files.onnx.SUPPORT)
 
 
 def test_float64_rounding(tmp_path):
@@ -96,7 +100,7 @@ def test_the_file_states_its_opset_ports_and_grids(extreme, tmp_path):
     assert shapes == {"input_0": image, "output_image": image, "output_rows": [None, 16]}
     stated = {entry.key: entry.value for entry in file.metadata_props}
     for name, grid in zip(shapes, (*extreme.input_grids, *extreme.output_grids), strict=True):
-        assert (float(stated[f"{name}.scale"]), int(stated[f"{name}.zero_point"])) == grid
+        assert (float(stated[f"{name}.scale"]), int(stated[f"{name}.zero_point"])) == (*grid,)
 
 
 def test_names_of_any_characters(tmp_path):

@@ -1,6 +1,7 @@
 """.tosa files against tosa-tools. The layers that qjax trains are in tests/models."""
 
 import json
+import re
 import struct
 import subprocess
 import time
@@ -17,6 +18,7 @@ from qjax.files.tosa.elements import ELEMENTS
 from qjax.integer import ops
 from qjax.kernels.windows import Window
 from qjax.runtimes import tosa as runtime
+from tests.formats import op_cases, wide_cases
 from tests.formats.one_op import (
     UNCLAMPED,
     add,
@@ -103,18 +105,33 @@ def test_ops_are_exact_and_in_the_base_profile(name, tmp_path):
     assert validate(tmp_path / "model.tosa") == ""
 
 
-def validate(path):
-    text = path.with_suffix(".mlir")
-    assert tool("tosa-translate", "--deserialize", path, "-o", text).returncode == 0
-    target = "--tosa-attach-target=specification_version=1.0 profiles=pro_int level=8k"
-    return tool("tosa-opt", text, target, "--tosa-validate=strict-op-spec-alignment").stderr
+@needs_tools
+@pytest.mark.parametrize("extensions", ["int16", "int16,doubleround"])
+def test_wide_ops_are_exact_and_need_only_their_extensions(extensions, tmp_path):
+    model, path = wide_cases.corners(), tmp_path / "model.tosa"
+    path.write_bytes(tosa.encode(model, "", "doubleround" in extensions)[".tosa"])
+    op_cases.assert_exact(REFERENCE.open(path), model)
+    op_cases.assert_exact(REFERENCE.open(path), model, wide_cases.extremes(model))
+    # TOSA's conformance suite has int16 CONCAT in that extension, but tosa-opt's table does not.
+    errors = re.findall("error: (.*?) op", validate(path, f"extensions={extensions}"))
+    assert set(errors) <= {"'tosa.concat'"}
+    assert extensions.split(",")[-1] in validate(path, "extensions=int16" * ("," in extensions))
 
 
 @needs_tools
-def test_the_profile_check_refuses_an_extension(tmp_path, monkeypatch):
-    monkeypatch.setattr("qjax.files.tosa.arithmetic.SINGLE_ROUND", 3)  # DOUBLE_ROUND
-    qjax.export(MODELS["mul"](), tmp_path / "model.tosa")
-    assert "doubleround" in validate(tmp_path / "model.tosa")
+def test_an_index_without_a_row_gets_the_nearest(tmp_path):
+    model = wide_cases.lookup((4,), 3)
+    rows = run(model, tmp_path, np.int32([-(2**31), -1, 11, 2**31 - 1]))
+    np.testing.assert_array_equal(rows, model.constants["layer:codes"][[0, 0, -1, -1]])
+
+
+def validate(path, extensions=""):
+    text = path.with_suffix(".mlir")
+    assert tool("tosa-translate", "--deserialize", path, "-o", text).returncode == 0
+    target = (
+        f"--tosa-attach-target=specification_version=1.0 profiles=pro_int level=8k {extensions}"
+    )
+    return tool("tosa-opt", text, target, "--tosa-validate=strict-op-spec-alignment").stderr
 
 
 @needs_tools
@@ -168,6 +185,7 @@ def test_softmax_of_many_equal_values(tmp_path):
         (lambda: softmax((1, 4096)), "can overflow"),
         (lambda: scaling([1e-8], "double", 2**30), "larger than RESCALE takes"),
         (lambda: one_op(ops.Slice(((2, 2, 1),)), (4,)), "empty"),
+        (lambda: wide_cases.product(ops.MatMul16, (1, 1, 1, 4), (1, 1, 4, 1), 1), "65,536 times"),
     ],
 )
 def test_what_tosa_cannot_hold_is_refused_by_name(make, cause, tmp_path):

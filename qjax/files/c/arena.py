@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from qjax.integer import ops
 from qjax.integer.graph import Graph, Shape
 
+_IN_PLACE = (ops.Add, ops.Add16, ops.Mul, ops.Mul16, ops.Rescale, ops.Table, ops.Table16)
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
@@ -20,6 +22,7 @@ class _Block:
     """Bytes that are in use from one step to another, both included."""
 
     size: int
+    width: int  # Of a code. The offset is a multiple of it.
     first: int
     last: int
     is_constant: bool = False
@@ -37,6 +40,7 @@ def plan(graph: Graph, shapes: Mapping[str, Shape]) -> Plan:
             if block.offset + block.size <= other.offset:
                 break
             block.offset = max(block.offset, other.offset + other.size)
+            block.offset += -block.offset % block.width
         for step in steps:
             placed[step].append(block)
     size = max((block.offset + block.size for block in blocks.values()), default=0)
@@ -51,18 +55,19 @@ def _blocks(graph: Graph, shapes: Mapping[str, Shape]) -> dict[str, _Block]:
             (source,) = node.inputs
             last_use[source] = max(last_use[source], last_use.get(node.name, -1))
 
-    blocks = {
-        p.name: _Block(math.prod(p.shape), -1, last_use.get(p.name, -1)) for p in graph.inputs
-    }
+    widths = {name: max(bits, 8) // 8 for name, bits in graph.bits.items()}
+    sizes = {name: (math.prod(shapes[name]) * width, width) for name, width in widths.items()}
+    blocks = {p.name: _Block(*sizes[p.name], -1, last_use.get(p.name, -1)) for p in graph.inputs}
     for step, node in enumerate(graph.nodes):
-        size, last = math.prod(shapes[node.name]), last_use.get(node.name, step)
+        size, last = sizes[node.name], last_use.get(node.name, step)
         sources = [blocks[name] for name in node.inputs]
-        spent = [b for b in sources if b.last == step and b.size == size and not b.is_constant]
+        spent = [b for b in sources if b.last == step and (b.size, b.width) == size]
+        spent = [b for b in spent if not b.is_constant]
         if isinstance(node.op, ops.Reshape):
             blocks[node.name] = sources[0]
-        elif isinstance(node.op, ops.Table | ops.Binary) and spent:
+        elif type(node.op) in _IN_PLACE and spent:
             blocks[node.name] = spent[0]
             spent[0].last = last
         else:
-            blocks[node.name] = _Block(size, step, last, isinstance(node.op, ops.Constant))
+            blocks[node.name] = _Block(*size, step, last, type(node.op) is ops.Constant)
     return blocks

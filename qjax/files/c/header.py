@@ -15,10 +15,10 @@ _HEADER = """\
 
 #include <stdint.h>
 
-/* All the memory that a run needs besides its stack. Any alignment will do. */
+/* All the memory that a run needs besides its stack. {alignment} */
 #define {macro}_ARENA_BYTES {size}
 
-/* Inputs and outputs lie in the arena, as int8 codes in row-major order.
+/* Inputs and outputs lie in the arena, as codes of their TYPE in row-major order.
  * The code q stands for (q - ZERO_POINT) * SCALE. */
 {ports}
 #ifdef __cplusplus
@@ -38,11 +38,14 @@ int32_t {prefix}_self_test(int8_t *arena);
 
 #endif
 """
+_WIDE = """With GCC or Clang any alignment will do.
+ * With another compiler, align it to 4 bytes and turn off type-based alias analysis."""
 _PORT = """
 {title}
 #define {macro}_OFFSET {offset}
 #define {macro}_BYTES {size}
 #define {macro}_SHAPE {shape}
+#define {macro}_TYPE {dtype}_t
 #define {macro}_SCALE {scale}f
 #define {macro}_ZERO_POINT ({zero_point})
 """
@@ -58,7 +61,8 @@ def write_header(model: IntegerModel, plan: Plan, title: str, prefix: str) -> st
             title=text.comment(name),
             macro=f"{prefix.upper()}_{label}",
             offset=plan.offsets[port.name],
-            size=math.prod(port.shape),
+            size=math.prod(port.shape) * np.dtype(grid.dtype).itemsize,
+            dtype=grid.dtype,
             shape=text.initializer(port.shape),
             scale=np.format_float_scientific(np.float32(grid.scale), trim="0"),
             zero_point=int(grid.zero_point),
@@ -67,7 +71,12 @@ def write_header(model: IntegerModel, plan: Plan, title: str, prefix: str) -> st
         for label, name, port, grid in zip(_labels(side, names), names, *rest, strict=True)
     ]
     return _HEADER.format(
-        title=title, prefix=prefix, macro=prefix.upper(), size=plan.size, ports="".join(ports)
+        title=title,
+        prefix=prefix,
+        macro=prefix.upper(),
+        size=plan.size,
+        alignment=_WIDE if max(model.graph.bits.values()) > 8 else "Any alignment will do.",
+        ports="".join(ports),
     )
 
 

@@ -1,6 +1,23 @@
 /* The kernels of exported models. A model's file gets the parts that it calls, and those that they
- * name after the colon. Images are NHWC. Sums are unsigned, so that no input can overflow them. */
-#include <stdint.h>
+ * name after the colon. A part with a $ in its name serves several widths of code: the $ becomes
+ * 8, 16 or 32. Images are NHWC. 32-bit sums are unsigned, so that no input can overflow them. */
+
+/* part code8: */
+typedef int8_t Code8;
+
+/* part loose: */
+/* Wide codes lie in an arena of bytes, at any alignment. */
+#if defined(__GNUC__)
+#define LOOSE __attribute__((may_alias, aligned(1)))
+#else
+#define LOOSE
+#endif
+
+/* part code16: loose */
+typedef int16_t LOOSE Code16;
+
+/* part code32: loose */
+typedef int32_t LOOSE Code32;
 
 /* part arithmetic: */
 /* C leaves >> of a negative number to the compiler. Compilers turn this into one shift. */
@@ -13,9 +30,10 @@ typedef struct {
   int32_t zero_point, low, high;
 } Codes;
 
-static inline int8_t to_code(int64_t steps, Codes codes) {
+/* part to_code$: code$ clamp */
+static inline Code$ to_code$(int64_t steps, Codes codes) {
   const int64_t code = steps + codes.zero_point;
-  return (int8_t)(code < codes.low ? codes.low : code > codes.high ? codes.high : code);
+  return (Code$)(code < codes.low ? codes.low : code > codes.high ? codes.high : code);
 }
 
 /* part rescale: arithmetic */
@@ -30,15 +48,15 @@ static inline int64_t rescale(int32_t sum, Factor factor) {
   return shift_down((int64_t)sum * factor.multiplier + first + half, factor.shift);
 }
 
-/* part rescale_wide: */
+/* part rescale_float64: */
 typedef struct {
   uint32_t high, low; /* The words of a 53-bit multiplier. */
   int32_t shift;      /* Beyond 32. */
-} WideFactor;
+} Float64Factor;
 
 /* The product is rounded to 53 bits, as IEEE 754 binary64 does, and then away from zero. The first
  * rounding only matters where it lifts the product onto a tie, as adding half its last bit does. */
-static int64_t rescale_wide(int32_t sum, WideFactor factor) {
+static int64_t rescale_float64(int32_t sum, Float64Factor factor) {
   const uint64_t size = (uint64_t)(sum < 0 ? -(int64_t)sum : sum);
   const uint64_t high = size * factor.high, low = size * factor.low;
   uint64_t last_bit = 1, product;
@@ -53,97 +71,70 @@ static inline int32_t to_signed(uint32_t sum) {
   return sum <= 0x7FFFFFFFu ? (int32_t)sum : -(int32_t)~sum - 1;
 }
 
-/* part dots: */
-#define BLOCK 4 /* Output channels that share each load of the input. */
-
+/* part convert: rescale clamp */
 typedef struct {
-  int32_t channels, channel_step; /* Up to BLOCK, and the bytes between their weights. */
-  int32_t rows, x_step, w_step, length;
-  int16_t zero_point;
-} Dots;
-
-#define ADD_TO_ONE(i) s0 += (uint32_t)((int32_t)(int16_t)(x[i] - zero_point) * w0[i]);
-#define ADD_TO_FOUR(i)                                   \
-  {                                                      \
-    const int32_t code = (int16_t)(x[i] - zero_point);   \
-    s0 += (uint32_t)(code * w0[i]);                      \
-    s1 += (uint32_t)(code * w1[i]);                      \
-    s2 += (uint32_t)(code * w2[i]);                      \
-    s3 += (uint32_t)(code * w3[i]);                      \
-  }
-
-/* Adds the products of some rows of codes to the sum of each channel. At -O2, GCC vectorizes only
- * a loop that is known to leave no remainder, and forgets that knowledge if it inlines this. */
-#if defined(__GNUC__)
-__attribute__((noinline))
-#endif
-static void dots(const Dots *d, const int8_t *codes, const int8_t *weights, uint32_t *sums) {
-  const int32_t length = d->length, whole = length & ~(int32_t)15;
-  const int16_t zero_point = d->zero_point;
-  if (d->channels == BLOCK) {
-    uint32_t s0 = sums[0], s1 = sums[1], s2 = sums[2], s3 = sums[3];
-    for (int32_t row = 0; row < d->rows; row++) {
-      const int8_t *x = codes + row * d->x_step, *w0 = weights + row * d->w_step;
-      const int8_t *w1 = w0 + d->channel_step, *w2 = w1 + d->channel_step;
-      const int8_t *w3 = w2 + d->channel_step;
-      for (int32_t i = 0; i < whole; i++) ADD_TO_FOUR(i)
-      for (int32_t i = whole; i < length; i++) ADD_TO_FOUR(i)
-    }
-    sums[0] = s0, sums[1] = s1, sums[2] = s2, sums[3] = s3;
-    return;
-  }
-  for (int32_t c = 0; c < d->channels; c++) {
-    uint32_t s0 = sums[c];
-    for (int32_t row = 0; row < d->rows; row++) {
-      const int8_t *x = codes + row * d->x_step;
-      const int8_t *w0 = weights + c * d->channel_step + row * d->w_step;
-      for (int32_t i = 0; i < whole; i++) ADD_TO_ONE(i)
-      for (int32_t i = whole; i < length; i++) ADD_TO_ONE(i)
-    }
-    sums[c] = s0;
-  }
-}
-
-/* part weights: clamp rescale rescale_wide to_signed */
-typedef struct {
-  const int8_t *weights;
-  const int32_t *bias;
-  const Factor *factors; /* Or else: */
-  const WideFactor *wide_factors;
-  int16_t input_zero_point;
+  int32_t count, input_zero_point;
+  Factor factor;
   Codes output;
-} Weights;
+} Conversion;
 
-static inline int8_t finish(const Weights *w, int32_t channel, uint32_t sum) {
-  const int32_t total = to_signed(sum + (uint32_t)w->bias[channel]);
-  if (w->factors) return to_code(rescale(total, w->factors[channel]), w->output);
-  return to_code(rescale_wide(total, w->wide_factors[channel]), w->output);
-}
+/* The output may lie on an input of its own width. */
+#define CONVERT(to_code)                   \
+  const Conversion c = op->conversion;     \
+  for (int32_t i = 0; i < c.count; i++)    \
+    y[i] = to_code(rescale(x[i] - c.input_zero_point, c.factor), c.output);
 
-/* part dense: weights dots */
+/* part widen: code8 to_code16 convert */
 typedef struct {
-  int32_t rows, inputs, outputs;
-  Weights w; /* [output][input] */
-} Dense;
+  Conversion conversion;
+} Widen;
 
-static void dense(const Dense *op, const int8_t *x, int8_t *restrict y) {
-  Dots d = {0, op->inputs, 1, 0, 0, op->inputs, op->w.input_zero_point};
-  for (int32_t row = 0; row < op->rows; row++, x += op->inputs)
-    for (int32_t c = 0; c < op->outputs; c += d.channels) {
-      uint32_t sums[BLOCK] = {0};
-      d.channels = op->outputs - c < BLOCK ? op->outputs - c : BLOCK;
-      dots(&d, x, op->w.weights + c * op->inputs, sums);
-      for (int32_t k = 0; k < d.channels; k++) *y++ = finish(&op->w, c + k, sums[k]);
-    }
+static void widen(const Widen *op, const Code8 *x, Code16 *restrict y) { CONVERT(to_code16) }
+
+/* part wide_to$: code16 to_code$ convert */
+typedef struct {
+  Conversion conversion;
+} WideTo$;
+
+static void wide_to$(const WideTo$ *op, const Code16 *x, Code$ *y) { CONVERT(to_code$) }
+
+/* part lookup: code32 */
+typedef struct {
+  int32_t count, rows, width;
+  const int8_t *codes;
+} Lookup;
+
+/* An index that has no row gets the nearest one. */
+static void lookup(const Lookup *op, const Code32 *x, int8_t *restrict y) {
+  for (int32_t i = 0; i < op->count; i++) {
+    const int32_t row = x[i] < 0 ? 0 : x[i] < op->rows ? x[i] : op->rows - 1;
+    for (int32_t j = 0; j < op->width; j++) *y++ = op->codes[row * op->width + j];
+  }
 }
 
-/* part table: */
+/* part table16: code16 */
+typedef struct {
+  int32_t count;
+  const int16_t *entries;
+} Table16;
+
+static void table16(const Table16 *op, const Code16 *x, Code16 *y) {
+  const Table16 t = *op;
+  for (int32_t i = 0; i < t.count; i++) {
+    const int32_t position = (int32_t)x[i] + 32768, past = position & 127;
+    const int16_t *ends = t.entries + (position >> 7);
+    const int32_t raised = ends[0] * (128 - past) + ends[1] * past + 0x400040;
+    y[i] = (Code16)((raised >> 7) - 32768);
+  }
+}
+
+/* part table8: */
 typedef struct {
   int32_t count;
   const int8_t *entries;
-} Table;
+} Table8;
 
-static void table(const Table *op, const int8_t *x, int8_t *y) {
+static void table8(const Table8 *op, const int8_t *x, int8_t *y) {
   for (int32_t i = 0; i < op->count; i++) y[i] = op->entries[x[i] + 128];
 }
 

@@ -19,7 +19,7 @@ def write_move(op: ops.Op, program: Program, step: Step) -> None:
 def _transpose(op: ops.Transpose, program: Program, step: Step) -> None:
     source, shape = map(strides, step.shapes)
     steps = walk(program, step.shapes[1], [source[axis] for axis in op.permutation], shape)
-    program.call("copy", *step.pointers, walk=steps)
+    program.call(f"copy{step.bits}", *step.pointers, walk=steps)
 
 
 @write_move.register
@@ -28,9 +28,8 @@ def _slice(op: ops.Slice, program: Program, step: Step) -> None:
     for axis, bounds in enumerate(op.slices):
         first, _, stride = slice(*bounds).indices(source[axis])
         start, steps[axis] = start + first * steps[axis], stride * steps[axis]
-    program.call(
-        "copy", *step.pointers, start=start, walk=walk(program, shape, steps, strides(shape))
-    )
+    route = walk(program, shape, steps, strides(shape))
+    program.call(f"copy{step.bits}", *step.pointers, start=start, walk=route)
 
 
 @write_move.register
@@ -44,7 +43,7 @@ def _concat(op: ops.Concat, program: Program, step: Step) -> None:
 @write_move.register
 def _pad(op: ops.Pad, program: Program, step: Step) -> None:
     count = math.prod(step.shapes[1])
-    program.call("fill", step.pointers[1], count=count, value=step.constants["value"])
+    program.call(f"fill{step.bits}", step.pointers[1], count=count, value=step.constants["value"])
     paste(program, step, 0, [before for before, _ in op.widths])
 
 
@@ -54,6 +53,5 @@ def paste(program: Program, step: Step, position: int, corner: Sequence[int]) ->
     if math.prod(shape):
         target = sum(index * stride for index, stride in zip(corner, steps, strict=True))
         tensors = step.pointers[position], step.pointers[-1]
-        program.call(
-            "copy", *tensors, target=target, walk=walk(program, shape, strides(shape), steps)
-        )
+        route = walk(program, shape, strides(shape), steps)
+        program.call(f"copy{step.bits}", *tensors, target=target, walk=route)

@@ -4,15 +4,14 @@ import functools
 import math
 from typing import Any
 
-import numpy as np
-
 from qjax.errors import UnsupportedOpError
 from qjax.files.c.moves import write_move
 from qjax.files.c.program import Program, Step
 from qjax.files.c.walks import strides, walk
+from qjax.files.c.weighted import window_fields, write_weighted
+from qjax.files.windows import reduced_axes
 from qjax.integer import ops
 from qjax.integer.ops.elementwise import ADD_HEADROOM
-from qjax.kernels.windows import Window
 
 
 @functools.singledispatch
@@ -21,36 +20,18 @@ def write_op(op: ops.Op, program: Program, step: Step) -> None:
 
 
 @write_op.register
-def _dense(op: ops.Dense, program: Program, step: Step) -> None:
-    weights = step.constants["weights"].T
-    rows, (outputs, inputs) = math.prod(step.shapes[0][:-1]), weights.shape
-    fields = _weights(op, program, step, weights)
-    program.call("dense", *step.pointers, rows=rows, inputs=inputs, outputs=outputs, w=fields)
-
-
-@write_op.register
-def _conv(op: ops.Conv, program: Program, step: Step) -> None:
-    weights, window = step.constants["weights"], _window(op.window, step)
-    groups, outputs = step.shapes[0][3] // weights.shape[2], weights.shape[3]
-    if weights.shape[2] == 1 and groups == outputs:
-        fields = _weights(op, program, step, weights)
-        program.call("depthwise", *step.pointers, window=window, w=fields)
-    else:
-        fields = _weights(op, program, step, weights.transpose(3, 0, 1, 2))
-        program.call(
-            "conv", *step.pointers, window=window, groups=groups, outputs=outputs, w=fields
-        )
-
-
-@write_op.register
-def _scaled_sum(op: ops.ScaledSum, program: Program, step: Step) -> None:
-    fields = _weights(op, program, step, step.constants["weights"])
-    program.call("scaled_sum", *step.pointers, window=_window(op.window, step), w=fields)
+def _weighted(op: ops.Weighted, program: Program, step: Step) -> None:
+    write_weighted(op, program, step)
 
 
 @write_op.register
 def _max_pool(op: ops.MaxPool, program: Program, step: Step) -> None:
-    program.call("max_pool", *step.pointers, window=_window(op.window, step))
+    source, shape = step.shapes
+    if source[3] == 1 and reduced_axes(op.window, source) is not None:
+        fields = {"rows": math.prod(shape), "taps": op.window.taps}
+        program.call(f"row_max{step.bits}", *step.pointers, **fields)
+    else:
+        program.call(f"max_pool{step.bits}", *step.pointers, window=window_fields(op.window, step))
 
 
 @write_op.register
@@ -58,31 +39,79 @@ def _average_pool(op: ops.AveragePool, program: Program, step: Step) -> None:
     counts = op.counts(*step.shapes[0][1:3])
     if counts.min() < 1 or counts.max() > 2**23:
         raise UnsupportedOpError(f"{step.name!r} must average between 1 and 2**23 elements.")
-    window, codes = _window(op.window, step), (0, *step.constants["clamp"])
+    window, codes = window_fields(op.window, step), (0, *step.constants["clamp"])
     program.call("average_pool", *step.pointers, window=window, output=codes)
 
 
 @write_op.register
-def _binary(op: ops.Binary, program: Program, step: Step) -> None:
-    (a, b, shape), c = step.shapes, step.constants
-    binary = {
-        "walk": walk(program, shape, strides(a), strides(b)),
-        "a_zero_point": step.site.inputs[0].zero_point,
-        "b_zero_point": step.site.inputs[1].zero_point,
-        "factor": step.factor,
-        "output": step.codes,
-    }
-    call = functools.partial(program.call, binary=binary)
-    if not isinstance(op, ops.Add):
-        call("mul", *step.pointers)
-    elif op.rounding == "portable":
+def _mul(op: ops.Mul | ops.Mul16, program: Program, step: Step) -> None:
+    factor = step.factor if isinstance(op, ops.Mul) else _power_of_two(step)
+    program.call(f"mul{step.bits}", *step.pointers, binary=_binary(program, step, factor))
+
+
+@write_op.register
+def _add(op: ops.Add, program: Program, step: Step) -> None:
+    c = step.constants
+    if op.rounding == "portable":
         # Its divisor is odd, so sums have no ties but come close to one: it must round only once.
-        binary["factor"] = (round(2**31 * int(c["numerator"]) / int(c["divisor"])), 31)
-        call("add", *step.pointers, a_gain=c["coefficients"][0], b_gain=c["coefficients"][1])
+        binary = _binary(
+            program, step, (round(2**31 * int(c["numerator"]) / int(c["divisor"])), 31)
+        )
+        a, b = c["coefficients"]
+        program.call("add8", *step.pointers, binary=binary, a_gain=a, b_gain=b)
     else:
         a, b = zip(c["input_multipliers"], c["input_shifts"], strict=True)
-        gains = {"gain": 2**ADD_HEADROOM, "b_sign": -1 if op.subtract else 1}
-        call("rescaled_add", *step.pointers, **gains, a_factor=a, b_factor=b)
+        fields = {"gain": 2**ADD_HEADROOM, "b_sign": -1 if op.subtract else 1}
+        binary = _binary(program, step, step.factor)
+        program.call(
+            "rescaled_add8", *step.pointers, binary=binary, **fields, a_factor=a, b_factor=b
+        )
+
+
+@write_op.register
+def _add16(op: ops.Add16, program: Program, step: Step) -> None:
+    shifts, sign = step.constants["input_shifts"].tolist(), -1 if op.subtract else 1
+    call = functools.partial(program.call, binary=_binary(program, step, _power_of_two(step)))
+    if max(shifts) <= 14:  # No bit is lost.
+        a, b = (2 ** (14 - shift) for shift in shifts)
+        call("add16", *step.pointers, a_gain=a, b_gain=b * sign)
+    else:
+        a, b = ((2**30, 30 + shift) for shift in shifts)
+        call("rescaled_add16", *step.pointers, gain=2**14, b_sign=sign, a_factor=a, b_factor=b)
+
+
+@write_op.register
+def _matmul(op: ops.MatMul | ops.MatMul16, program: Program, step: Step) -> None:
+    (*batch, rows, terms), columns = step.shapes[0], step.shapes[1][3]
+    program.call(
+        f"matmul{step.bits}",
+        *step.pointers,
+        count=math.prod(batch),
+        rows=rows,
+        terms=terms,
+        columns=columns,
+        a_zero_point=step.site.inputs[0].zero_point,
+        b_zero_point=step.site.inputs[1].zero_point,
+        factor=step.factor
+        if step.bits == 8
+        else (step.constants["shift"] <= 32, step.constants["shift"]),
+        output=step.codes,
+    )
+
+
+@write_op.register
+def _rescale(op: ops.Rescale, program: Program, step: Step) -> None:
+    (source,) = step.site.inputs
+    conversion = math.prod(step.shapes[0]), source.zero_point, step.factor, step.codes
+    kernel = f"wide_to{step.bits}" if source.bits == 16 else "widen"
+    program.call(kernel, *step.pointers, conversion=conversion)
+
+
+@write_op.register
+def _lookup(op: ops.Lookup, program: Program, step: Step) -> None:
+    codes = step.constants["codes"]
+    sizes = {"count": math.prod(step.shapes[0]), "rows": len(codes), "width": codes[0].size}
+    program.call("lookup", *step.pointers, **sizes, codes=program.array("int8_t", "codes", codes))
 
 
 @write_op.register
@@ -102,8 +131,10 @@ def _mean(op: ops.Mean, program: Program, step: Step) -> None:
 
 @write_op.register
 def _table(op: ops.Table, program: Program, step: Step) -> None:
-    entries = program.array("int8_t", "entries", step.constants["entries"])
-    program.call("table", *step.pointers, count=math.prod(step.shapes[0]), entries=entries)
+    entries = program.array(f"int{step.bits}_t", "entries", step.constants["entries"])
+    program.call(
+        f"table{step.bits}", *step.pointers, count=math.prod(step.shapes[0]), entries=entries
+    )
 
 
 @write_op.register
@@ -115,39 +146,17 @@ def _softmax(op: ops.Softmax, program: Program, step: Step) -> None:
     )
 
 
-def _window(window: Window, step: Step) -> dict[str, Any]:
-    source, shape = step.shapes
-    down, across = (
-        (source[k + 1], shape[k + 1], window.size[k], window.strides[k], before, window.dilation[k])
-        for k, (before, _) in enumerate(window.padding)
-    )
-    reach = max(source[1:3]) + sum(map(sum, (*window.padding, window.strides, window.dilation)))
-    if max(reach, window.taps) >= 2**31:
-        raise UnsupportedOpError(f"The window of {step.name!r} reaches beyond 32-bit indices.")
-    return {"images": source[0], "channels": source[3], "down": down, "across": across}
-
-
-def _weights(op: ops.Weighted, program: Program, step: Step, weights: np.ndarray) -> dict[str, Any]:
-    c, channels = step.constants, step.shapes[1][-1]
-    if op.rounding == "float64":
-        key, kind, columns = "wide_factors", "WideFactor", _wide_factors(step.site)
-    else:
-        key, kind, columns = "factors", "Factor", [c["multiplier"], c["shift"]]
-    factors = np.stack([np.broadcast_to(column, channels) for column in columns], 1)
+def _binary(program: Program, step: Step, factor: tuple[int, int]) -> dict[str, Any]:
+    shape = step.shapes[2]
+    a, b = (strides((*[1] * (len(shape) - len(x)), *x)) for x in step.shapes[:2])
     return {
-        "weights": program.array("int8_t", "weights", weights),
-        "bias": program.array("int32_t", "bias", np.broadcast_to(c["bias"], channels)),
-        key: program.array(kind, key, factors),
-        "input_zero_point": step.site.inputs[0].zero_point,
+        "walk": walk(program, shape, a, b),
+        "a_zero_point": step.site.inputs[0].zero_point,
+        "b_zero_point": step.site.inputs[1].zero_point,
+        "factor": factor,
         "output": step.codes,
     }
 
 
-def _wide_factors(site: ops.Site) -> list[np.ndarray]:
-    """The float64 factors, exactly: the two words of the significand, and the shift less 32."""
-    factors = np.float64(site.inputs[0].scale) * site.constants["weight_scale"].astype(np.float64)
-    # Beyond these bounds, every sum gives 0 or every sum but 0 saturates.
-    fraction, exponent = np.frexp(
-        np.clip(factors / np.float64(site.output.scale), 2.0**-34, 2.0**9)
-    )
-    return [*np.divmod((fraction * 2**53).astype(np.int64), 2**32), 21 - exponent]
+def _power_of_two(step: Step) -> tuple[int, int]:
+    return 2**30, 30 + min(int(step.constants["shift"]), 32)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 import importlib.resources
 import re
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from qjax.files.c import text
 from qjax.integer import ops
 from qjax.integer.graph import Shape
 
-_TEMPLATES = ("kernels.c", "windows.c", "walks.c")
+_TEMPLATES = ("kernels.c", "products.c", "windows.c", "walks.c")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +31,11 @@ class Step:
         return self.site.constants
 
     @property
+    def bits(self) -> int:
+        """In which its output is stored."""
+        return max(self.site.output.bits, 8)
+
+    @property
     def codes(self) -> tuple[int, ...]:
         return (int(self.site.output.zero_point), *self.constants["clamp"])
 
@@ -43,6 +49,7 @@ class Program:
         self.constants: list[Any] = []  # Buffers of text.
         self.statements: list[str] = []
         self._kernels: set[str] = set()
+        self._arrays: dict[Any, str] = {}
         self._count = 0
 
     def begin(self, title: str) -> None:
@@ -50,10 +57,20 @@ class Program:
         self.statements.append(text.comment(title))
 
     def array(self, kind: str, role: str, values: np.ndarray) -> str:
-        """Adds a constant array, and returns a pointer to it."""
-        definition, pointer = text.array(kind, self._name(role), values)
-        self.constants += definition
-        return pointer
+        """Adds a constant array, unless it has an equal one, and returns a pointer to it."""
+        values = np.ascontiguousarray(values)
+        key = kind, values.dtype, hashlib.sha256(values).digest()
+        if key not in self._arrays:
+            definition, self._arrays[key] = text.array(kind, self._name(role), values)
+            self.constants += definition
+        return self._arrays[key]
+
+    def pointer(self, offset: int, bits: int) -> str:
+        """To codes in the arena."""
+        if bits <= 8:
+            return f"arena + {offset}"
+        self._kernels.add(f"code{bits}")
+        return f"(Code{bits} *)(arena + {offset})"
 
     def call(self, kernel: str, *tensors: str, **fields: Any) -> None:
         """Calls a kernel on a struct of these fields, whose type is named after it."""
@@ -80,7 +97,9 @@ def _parts() -> dict[str, tuple[list[str], str]]:
     parts = {}
     for template in _TEMPLATES:
         source = (importlib.resources.files(__package__) / template).read_text("ascii")
-        _, *pieces = re.split(r"^/\* part (\w+):(.*)\*/\n", source, flags=re.MULTILINE)
+        _, *pieces = re.split(r"^/\* part ([\w$]+):(.*)\*/\n", source, flags=re.MULTILINE)
         for name, needs, code in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=True):
-            parts[name] = (needs.split(), code.rstrip() + "\n\n")
+            for bits in ("8", "16", "32") if "$" in name else ("",):
+                its_name, its_needs, its_code = (s.replace("$", bits) for s in (name, needs, code))
+                parts[its_name] = (its_needs.split(), its_code.rstrip() + "\n\n")
     return parts

@@ -9,7 +9,7 @@ import numpy as np
 # Compilers read a string far faster than a list of numbers.
 _MAX_LISTED_BYTES = 2**14
 _STRING_BYTES = 128
-_ITEMS_PER_LINE = {"int8_t": 16, "int32_t": 8}
+_ITEMS_PER_LINE = {"int8_t": 16, "int16_t": 12, "int32_t": 8}
 _MAX_COMMENT = 200
 _OCTAL = np.frombuffer(b"".join(b"\\%03o" % byte for byte in range(256)), np.uint32)
 

@@ -1,7 +1,7 @@
 /* The kernels that step through tensors of any rank. They follow those of kernels.c. */
 
 /* part walk: */
-/* One step along an axis moves by `a` bytes in one tensor, and by `b` in another. */
+/* One step along an axis moves by `a` codes in one tensor, and by `b` in another. */
 typedef struct {
   int32_t size, a, b;
 } Axis;
@@ -28,29 +28,29 @@ static inline Offsets row_at(const Walk *walk, int32_t row) {
   return at;
 }
 
-/* part copy: walk */
+/* part copy$: walk code$ */
 typedef struct {
   int32_t start, target;
   Walk walk;
-} Copy;
+} Copy$;
 
-static void copy(const Copy *op, const int8_t *x, int8_t *restrict y) {
+static void copy$(const Copy$ *op, const Code$ *x, Code$ *restrict y) {
   const Axis last = op->walk.last;
   for (int32_t row = 0; row < op->walk.rows; row++) {
     const Offsets at = row_at(&op->walk, row);
-    const int8_t *from = x + (op->start + at.a);
-    int8_t *to = y + (op->target + at.b);
+    const Code$ *from = x + (op->start + at.a);
+    Code$ *to = y + (op->target + at.b);
     for (int32_t i = 0; i < last.size; i++) to[i * last.b] = from[i * last.a];
   }
 }
 
-/* part fill: */
+/* part fill$: code$ */
 typedef struct {
   int32_t count;
-  int8_t value;
-} Fill;
+  int$_t value;
+} Fill$;
 
-static void fill(const Fill *op, int8_t *y) {
+static void fill$(const Fill$ *op, Code$ *y) {
   for (int32_t i = 0; i < op->count; i++) y[i] = op->value;
 }
 
@@ -62,49 +62,53 @@ typedef struct {
   Codes output;
 } Binary;
 
-/* The output may lie on an input of its own shape. */
-#define FOR_EACH_PAIR(op, sum)                                                \
-  for (int32_t row = 0; row < (op).walk.rows; row++) {                        \
-    const Offsets at = row_at(&(op).walk, row);                               \
-    for (int32_t i = 0; i < (op).walk.last.size; i++) {                       \
-      const int32_t a = xa[at.a + i * (op).walk.last.a] - (op).a_zero_point;  \
-      const int32_t b = xb[at.b + i * (op).walk.last.b] - (op).b_zero_point;  \
-      *y++ = to_code(rescale(sum, (op).factor), (op).output);                 \
-    }                                                                         \
+/* The output may lie on an input of its own shape. It cannot lie on `op`, a copy. */
+#define FOR_EACH_PAIR(to_code, sum)                                                    \
+  for (int32_t row = 0; row < op.binary.walk.rows; row++) {                            \
+    const Offsets at = row_at(&op.binary.walk, row);                                   \
+    const Axis last = op.binary.walk.last;                                             \
+    for (int32_t i = 0; i < last.size; i++) {                                          \
+      const int32_t a = xa[at.a + i * last.a] - op.binary.a_zero_point;                \
+      const int32_t b = xb[at.b + i * last.b] - op.binary.b_zero_point;                \
+      *y++ = to_code(rescale(sum, op.binary.factor), op.binary.output);                \
+    }                                                                                  \
   }
 
-/* part mul: binary */
+/* part mul$: binary to_code$ */
 typedef struct {
   Binary binary;
-} Mul;
+} Mul$;
 
-static void mul(const Mul *op, const int8_t *xa, const int8_t *xb, int8_t *y) {
-  FOR_EACH_PAIR(op->binary, a * b)
+static void mul$(const Mul$ *mul, const Code$ *xa, const Code$ *xb, Code$ *y) {
+  const Mul$ op = *mul;
+  FOR_EACH_PAIR(to_code$, a * b)
 }
 
-/* part add: binary */
+/* part add$: binary to_code$ */
 typedef struct {
   Binary binary;
   int32_t a_gain, b_gain;
-} Add;
+} Add$;
 
-static void add(const Add *op, const int8_t *xa, const int8_t *xb, int8_t *y) {
-  FOR_EACH_PAIR(op->binary, a * op->a_gain + b * op->b_gain)
+static void add$(const Add$ *add, const Code$ *xa, const Code$ *xb, Code$ *y) {
+  const Add$ op = *add;
+  FOR_EACH_PAIR(to_code$, a * op.a_gain + b * op.b_gain)
 }
 
-/* part rescaled_add: binary */
+/* part rescaled_add$: binary to_code$ */
 typedef struct {
   Binary binary;
   int32_t gain, b_sign;
   Factor a_factor, b_factor;
-} RescaledAdd;
+} RescaledAdd$;
 
-static void rescaled_add(const RescaledAdd *op, const int8_t *xa, const int8_t *xb, int8_t *y) {
-  FOR_EACH_PAIR(op->binary, (int32_t)(rescale(a * op->gain, op->a_factor) +
-                                      rescale(b * op->gain, op->b_factor) * op->b_sign))
+static void rescaled_add$(const RescaledAdd$ *add, const Code$ *xa, const Code$ *xb, Code$ *y) {
+  const RescaledAdd$ op = *add;
+  FOR_EACH_PAIR(to_code$, (int32_t)(rescale(a * op.gain, op.a_factor) +
+                                    rescale(b * op.gain, op.b_factor) * op.b_sign))
 }
 
-/* part mean: walk clamp rescale to_signed */
+/* part mean: walk to_code8 rescale to_signed */
 typedef struct {
   Walk kept, summed;
   int32_t input_zero_point;
@@ -122,6 +126,6 @@ static void mean(const Mean *op, const int8_t *x, int8_t *restrict y) {
         for (int32_t j = 0; j < op->summed.last.size; j++)
           sum += (uint32_t)(terms[j * op->summed.last.a] - op->input_zero_point);
       }
-      *y++ = to_code(rescale(to_signed(sum), op->factor), op->output);
+      *y++ = to_code8(rescale(to_signed(sum), op->factor), op->output);
     }
 }

@@ -1,6 +1,8 @@
 """Files for Arm's Ethos-U NPUs: .tflite or .tosa, of which Vela leaves no op to the CPU."""
 
+import collections
 import dataclasses
+from collections.abc import Iterator
 
 import jax
 
@@ -9,7 +11,6 @@ from qjax.files import format_module
 from qjax.files.ethos_u.constraints import CONSTRAINTS, SUFFIXES, TARGETS, TOSA, U55
 from qjax.files.ethos_u.limits import Placed
 from qjax.files.ethos_u.rewriting import for_u55
-from qjax.files.refusing import INT8_OPS, check_int8
 from qjax.integer import ops
 from qjax.integer.graph import tensor_shapes
 from qjax.integer.model import IntegerModel
@@ -17,7 +18,7 @@ from qjax.numerics.checks import check_choice
 
 __all__ = ["SUFFIXES", "TARGETS", "Fallback", "encode", "fallbacks"]
 
-_MAX_LISTED = 20
+_MAX_LISTED = 3  # Nodes with one cause. A transformer has dozens.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,10 +43,21 @@ def encode(model: IntegerModel, suffix: str, target: str) -> dict[str, bytearray
     model = _adapted(model, target, suffix)
     if found := _check(model, target, suffix):
         fate = "make Vela refuse a .tosa file" if suffix == TOSA else "fall to the CPU"
-        lines = [f"On {target}, these ops would {fate}:", *map(str, found[:_MAX_LISTED])]
-        lines += [f"... and {len(found) - _MAX_LISTED} more."] * (len(found) > _MAX_LISTED)
-        raise UnsupportedOpError("\n  ".join(lines))
-    return format_module(suffix).encode(model, "model")
+        raise UnsupportedOpError(
+            "\n  ".join([f"On {target}, these ops would {fate}:", *_by_cause(found)])
+        )
+    options = {"double_round": True} if suffix == TOSA else {}  # Both NPUs round that way.
+    return format_module(suffix).encode(model, "model", **options)
+
+
+def _by_cause(found: list[Fallback]) -> Iterator[str]:
+    groups = collections.defaultdict(list)
+    for fallback in found:
+        groups[fallback.op, fallback.needs].append(fallback)
+    for first, *others in groups.values():
+        names = [repr(other.node) for other in others[:_MAX_LISTED]]
+        names += [f"{len(others) - _MAX_LISTED} more"] * (len(others) > _MAX_LISTED)
+        yield f"{first} The same for {', '.join(names)}." if others else str(first)
 
 
 def _adapted(model: IntegerModel, target: str, suffix: str) -> IntegerModel:
@@ -56,7 +68,6 @@ def _adapted(model: IntegerModel, target: str, suffix: str) -> IntegerModel:
         raise ValueError(
             f"Vela compiles {' and '.join(SUFFIXES)} files for {target}; got {suffix}."
         )
-    check_int8(model.graph, INT8_OPS, target)
     # Vela compiles for fixed shapes, and refuses a free size on any axis but the first.
     model = dataclasses.replace(model, graph=dataclasses.replace(model.graph, any_batch=False))
     return for_u55(model, suffix) if target == U55 else model
@@ -71,6 +82,7 @@ def _check(model: IntegerModel, target: str, suffix: str) -> list[Fallback]:
         found += [
             Fallback(node.name, ops.NAMES[kind], constraint.needs, constraint.remedy)
             for constraint in CONSTRAINTS
-            if constraint.applies(kind, target, suffix) and not constraint.holds(placed)
+            if constraint.applies(kind, target, suffix)
+            and not (constraint.holds and constraint.holds(placed))
         ]
     return found

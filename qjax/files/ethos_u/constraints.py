@@ -19,12 +19,14 @@ class Constraint:
     kinds: tuple[type[ops.Op], ...]
     needs: str
     remedy: str
-    holds: Callable[[Placed], bool]
+    holds: Callable[[Placed], bool] | None  # None if the NPU lacks the op.
     targets: tuple[str, ...] = TARGETS
     suffixes: tuple[str, ...] = SUFFIXES
+    but: tuple[type[ops.Op], ...] = ()
 
     def applies(self, op: type[ops.Op], target: str, suffix: str) -> bool:
-        return issubclass(op, self.kinds) and target in self.targets and suffix in self.suffixes
+        is_meant = issubclass(op, self.kinds) and not issubclass(op, self.but)
+        return is_meant and target in self.targets and suffix in self.suffixes
 
 
 _WINDOWED = (ops.Conv, ops.MaxPool, ops.AveragePool)
@@ -120,6 +122,37 @@ CONSTRAINTS = (
         f"entries that are LOGISTIC's, TANH's, or up to {MAX_RAMPS} straight runs",
         _USE_TOSA,
         lambda p: limits.is_built_in(p.site),
+        (U55,),
+        (TFLITE,),
+        but=(ops.Table16,),
+    ),
+    Constraint(
+        (ops.Table16,),
+        "GATHER and DIV in a .tflite file, and the U55 has neither",
+        _USE_TOSA,
+        None,
+        (U55,),
+        (TFLITE,),
+    ),
+    Constraint(
+        (ops.MatMul16,),
+        "a product of two int16 matrices, which the U55 lacks",
+        f"Give it int8 activations in the recipe, or choose {U85}",
+        None,
+        (U55,),
+    ),
+    Constraint(
+        (ops.Lookup,),
+        "GATHER, which the U55 lacks",
+        f"Give the model the rows in place of their indices, or choose {U85}",
+        None,
+        (U55,),
+    ),
+    Constraint(
+        (ops.Concat, ops.Pad, ops.Slice),
+        "codes, not indices",
+        f"Arrange the indices before the model, or choose {U85}",
+        lambda p: p.site.output.bits <= 16,
         (U55,),
         (TFLITE,),
     ),

@@ -28,7 +28,7 @@ def for_u55(model: IntegerModel, suffix: str) -> IntegerModel:
         site, steps = numbers.site(node), []
         if isinstance(node.op, ops.ScaledSum) and max(node.op.window.strides) > MAX_STRIDE:
             steps = _with_short_strides(node.op, site)
-        elif isinstance(node.op, ops.Table) and suffix == ".tflite" and not is_built_in(site):
+        elif type(node.op) is ops.Table and suffix == ".tflite" and not is_built_in(site):
             ramps = as_ramps(site.constants["entries"])
             steps = _sum_of_ramps(ramps, site, shapes[node.name]) if ramps else []
         nodes += [] if steps else [node]
@@ -37,7 +37,7 @@ def for_u55(model: IntegerModel, suffix: str) -> IntegerModel:
             name = node.name
             while position < len(steps) and name in grids:
                 name += f":step{position}"
-            nodes.append(Node(name, op, inputs))
+            nodes.append(Node(name, op, inputs, grid.bits))
             grids[name], constants[name], inputs = grid, its_constants, (name,)
     graph = dataclasses.replace(model.graph, nodes=tuple(nodes))
     return dataclasses.replace(model, graph=graph, numbers=Quantization(grids, constants))

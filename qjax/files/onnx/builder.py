@@ -1,10 +1,14 @@
 """Nodes and initializers, collected into an ONNX model.
 
-Between ops, codes are uint8 and 128 above their int8 values, as are the weights. On x86 without
-VNNI, ONNX Runtime's uint8 by int8 kernels saturate at 16 bits; its uint8 by uint8 ones never do.
+Between ops, int8 codes are uint8 and 128 higher, as are the weights. On x86 without VNNI, ONNX
+Runtime's uint8 by int8 kernels saturate at 16 bits; its uint8 by uint8 ones never do.
+
+int16 codes are whole float64 numbers. ONNX has no int16 products and no signed shift, and the 53
+bits of float64 hold each of their sums and products exactly.
 """
 
 import dataclasses
+import hashlib
 from typing import Any
 
 import numpy as np
@@ -25,9 +29,16 @@ def unsigned(codes: ArrayLike) -> np.ndarray:
     return np.asarray(np.asarray(codes, np.int8).view(np.uint8) ^ np.uint8(-LOWEST))
 
 
+def carried(codes: ArrayLike, grid: Grid) -> np.ndarray:
+    """Codes as they are held between ops."""
+    if grid.bits <= 8:
+        return unsigned(codes)
+    return np.asarray(codes, np.float64 if grid.bits == 16 else np.int32)
+
+
 @dataclasses.dataclass(frozen=True)
 class Tensor:
-    """The uint8 codes of an activation."""
+    """The codes of an activation."""
 
     name: str
     shape: Shape
@@ -50,6 +61,7 @@ class Builder:
         )
         self.scope = ""  # The node being written, which its values are named after.
         self._count = self._bytes = 0
+        self._constants: dict[Any, str] = {}
 
     def __call__(self, operator: str, *operands: Operand, output: str = "", **fields: Any) -> str:
         """Adds a node, and returns the name of its output."""
@@ -63,10 +75,14 @@ class Builder:
         return self("Cast", x, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), output=output)
 
     def constant(self, values: np.ndarray | np.generic) -> str:
+        """Equal constants, such as the tables of norms, are stored once."""
+        key = values.dtype, values.shape, hashlib.sha256(np.ascontiguousarray(values)).digest()
+        if key in self._constants:
+            return self._constants[key]
         self._bytes += values.nbytes
         if self._bytes > MAX_BYTES:
             raise ValueError(f"The constants up to {self.scope!r} pass the 2 GiB of an .onnx file.")
-        name = self._name("constant")
+        name = self._constants[key] = self._name("constant")
         self.model.graph.initializer.append(numpy_helper.from_array(np.asarray(values), name))
         return name
 

@@ -1,22 +1,19 @@
-"""Each op of the graph as ONNX operators. Every writer returns the name of its uint8 codes."""
+"""Each op of the graph as ONNX operators. Every writer returns the name of its codes."""
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from qjax.errors import UnsupportedOpError
-from qjax.files.onnx import rounding
-from qjax.files.onnx.builder import Builder, Operand, Tensor, unsigned
+from qjax.files.onnx import rounding, wide, windows
+from qjax.files.onnx.builder import Builder, Tensor, carried, unsigned
 from qjax.files.onnx.softmax import write_softmax
-from qjax.files.refusing import INT8_OPS
+from qjax.files.windows import reduced_axes
 from qjax.integer import ops
-from qjax.integer.grid import LOWEST
 from qjax.integer.ops.elementwise import ADD_HEADROOM
-from qjax.kernels.windows import Window
 
-SUPPORT = dict.fromkeys(INT8_OPS, "")
+SUPPORT = dict.fromkeys(ops.NAMES, "")
 _ZERO = unsigned(0)
 _BEYOND = np.iinfo(np.int64).max
 
@@ -30,24 +27,52 @@ def write_op(op: ops.Op, add: Builder, site: ops.Site, xs: Inputs) -> str:
 
 @write_op.register
 def _dense(op: ops.Dense, add: Builder, site: ops.Site, xs: Inputs) -> str:
-    (x,), c = xs, site.constants
-    sums = add("MatMulInteger", x.name, unsigned(c["weights"]), x.zero_point, _ZERO)
-    return rounding.requantize(add, op, site, add("Add", sums, c["bias"]))
+    return _weighted(op, add, site, xs[0])
 
 
 @write_op.register
 def _conv(op: ops.Conv | ops.ScaledSum, add: Builder, site: ops.Site, xs: Inputs) -> str:
-    (x,), c, weights = xs, site.constants, site.constants["weights"]
-    if isinstance(op, ops.ScaledSum):
-        weights = np.broadcast_to(weights, (*op.window.size, 1, len(weights)))
-    fields = window_fields(op.window) | {"group": x.shape[3] // weights.shape[2]}
-    weights = unsigned(weights).transpose(3, 2, 0, 1)
-    if op.rounding != "portable":
-        sums = _over_image(add, "ConvInteger", x.name, weights, x.zero_point, _ZERO, **fields)
-        return rounding.requantize(add, op, site, add("Add", sums, c["bias"]))
+    (x,), c = xs, site.constants
+    if op.rounding != "portable" or isinstance(op, ops.Weighted16):
+        return _weighted(op, add, site, x)
+    weights, fields = windows.kernel(op, c["weights"], x)
     output = np.float32(site.output.scale), unsigned(site.output.zero_point)
     operands = *x.quantized, weights, c["weight_scale"], _ZERO, *output, c["bias"]
-    return _over_image(add, "QLinearConv", *operands, **fields)
+    return windows.over_image(add, "QLinearConv", *operands, **fields)
+
+
+def _weighted(op: ops.Weighted, add: Builder, site: ops.Site, x: Tensor) -> str:
+    c = site.constants
+
+    def products(codes: str, zero_point: np.ndarray) -> str:
+        if not isinstance(op, ops.Conv | ops.ScaledSum):
+            return add("MatMulInteger", codes, unsigned(c["weights"]), zero_point, _ZERO)
+        weights, fields = windows.kernel(op, c["weights"], x)
+        return windows.over_image(add, "ConvInteger", codes, weights, zero_point, _ZERO, **fields)
+
+    if not isinstance(op, ops.Weighted16):
+        sums = add("Add", products(x.name, x.zero_point), c["bias"])
+        return rounding.requantize(add, op, site, sums)
+    axes = reduced_axes(op.window, x.shape) if isinstance(op, ops.ScaledSum) else None
+    if axes is None:
+        sums, gain = wide.by_bytes(add, x.name, products), 1
+    else:
+        sums, gain = windows.reduce(add, "ReduceSum", x.name, axes), c["weights"]
+    factor = c["numerator"] / c["divisor"].astype(np.float64)
+    return wide.scaled(add, sums, factor * gain, factor * c["bias"])
+
+
+@write_op.register
+def _matmul(op: ops.MatMul, add: Builder, site: ops.Site, xs: Inputs) -> str:
+    sums = add("MatMulInteger", *(x.name for x in xs), *(x.zero_point for x in xs))
+    return rounding.requantize(add, op, site, sums)
+
+
+@write_op.register
+def _wide(
+    op: ops.Add16 | ops.Mul16 | ops.Rescale | ops.Table16, add: Builder, site: ops.Site, xs: Inputs
+) -> str:
+    return wide.write(op, add, site, xs)
 
 
 @write_op.register
@@ -70,8 +95,7 @@ def _mul(op: ops.Mul, add: Builder, site: ops.Site, xs: Inputs) -> str:
 
 @write_op.register
 def _mean(op: ops.Mean, add: Builder, site: ops.Site, xs: Inputs) -> str:
-    axes = np.array(op.axes, np.int64)
-    sums = add("ReduceSum", rounding.centre(add, xs[0]), axes, noop_with_empty_axes=1)
+    sums = windows.reduce(add, "ReduceSum", rounding.centre(add, xs[0]), op.axes)
     return rounding.requantize(add, op, site, sums)
 
 
@@ -79,8 +103,8 @@ def _mean(op: ops.Mean, add: Builder, site: ops.Site, xs: Inputs) -> str:
 def _average_pool(op: ops.AveragePool, add: Builder, site: ops.Site, xs: Inputs) -> str:
     (x,), (_, height, width, channels) = xs, xs[0].shape
     ones = np.ones((channels, 1, *op.window.size), np.uint8)
-    fields = window_fields(op.window) | {"group": channels}
-    sums = _over_image(add, "ConvInteger", x.name, ones, _ZERO, **fields)
+    fields = windows.fields_of(op.window) | {"group": channels}
+    sums = windows.over_image(add, "ConvInteger", x.name, ones, _ZERO, **fields)
     counts = op.counts(height, width)
     means = add("Div", add("Add", sums, add("Mul", add("Sign", sums), counts // 2)), counts)
     return rounding.to_codes(add, add.cast(means, np.float32), 0)
@@ -88,19 +112,7 @@ def _average_pool(op: ops.AveragePool, add: Builder, site: ops.Site, xs: Inputs)
 
 @write_op.register
 def _max_pool(op: ops.MaxPool, add: Builder, site: ops.Site, xs: Inputs) -> str:
-    source, fields, padding = xs[0].name, window_fields(op.window), op.window.padding
-    # ONNX Runtime refuses padding as wide as the window, and folds a Pad node into the pool. It
-    # leaves alone one whose value is computed.
-    if any(max(widths) >= size for widths, size in zip(padding, op.window.size, strict=True)):
-        lowest = add("Mul", add("ReduceMin", source, keepdims=0), unsigned(LOWEST))
-        source = add(
-            "Pad",
-            source,
-            np.array(fields.pop("pads"), np.int64),
-            lowest,
-            np.array([1, 2], np.int64),
-        )
-    return _over_image(add, "MaxPool", source, **fields)
+    return windows.max_pool(add, xs[0], op.window)
 
 
 @write_op.register
@@ -115,7 +127,12 @@ def _softmax(op: ops.Softmax, add: Builder, site: ops.Site, xs: Inputs) -> str:
 
 @write_op.register
 def _constant(op: ops.Constant, add: Builder, site: ops.Site, xs: Inputs) -> str:
-    return add.constant(unsigned(site.constants["codes"]))
+    return add.constant(carried(site.constants["codes"], site.output))
+
+
+@write_op.register
+def _lookup(op: ops.Lookup, add: Builder, site: ops.Site, xs: Inputs) -> str:
+    return add("Gather", unsigned(site.constants["codes"]), xs[0].name)
 
 
 @write_op.register
@@ -147,20 +164,4 @@ def _concat(op: ops.Concat, add: Builder, site: ops.Site, xs: Inputs) -> str:
 @write_op.register
 def _pad(op: ops.Pad, add: Builder, site: ops.Site, xs: Inputs) -> str:
     widths = np.array(op.widths, np.int64).T.ravel()
-    return add("Pad", xs[0].name, widths, unsigned(site.constants["value"]))
-
-
-def window_fields(window: Window) -> dict[str, Any]:
-    (top, bottom), (left, right) = window.padding
-    return {
-        "kernel_shape": window.size,
-        "strides": window.strides,
-        "dilations": window.dilation,
-        "pads": (top, left, bottom, right),
-    }
-
-
-def _over_image(add: Builder, operator: str, x: Operand, *operands: Operand, **fields: Any) -> str:
-    """ONNX's windows move over NCHW. Runtimes cancel the transposes between two of them."""
-    y = add(operator, add("Transpose", x, perm=(0, 3, 1, 2)), *operands, **fields)
-    return add("Transpose", y, perm=(0, 2, 3, 1))
+    return add("Pad", xs[0].name, widths, carried(site.constants["value"], site.output))

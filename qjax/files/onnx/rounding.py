@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from qjax.files.onnx.builder import Builder, Operand, Tensor, unsigned
+from qjax.files.onnx.builder import Builder, Operand, Tensor, carried, unsigned
 from qjax.integer import ops, portable
-from qjax.integer.grid import HIGHEST, LOWEST
+from qjax.integer.grid import HIGHEST, LOWEST, Grid
 
 
 def requantize(add: Builder, op: ops.Accumulating, site: ops.Site, sums: str) -> str:
@@ -31,8 +31,9 @@ def to_codes(add: Builder, steps: str, zero_point: ArrayLike) -> str:
     return add("QuantizeLinear", steps, np.float32(1), unsigned(zero_point))
 
 
-def clamp(add: Builder, codes: str, bounds: np.ndarray) -> str:
-    return codes if [*bounds] == [LOWEST, HIGHEST] else add("Clip", codes, *unsigned(bounds))
+def clamp(add: Builder, codes: str, bounds: np.ndarray, grid: Grid) -> str:
+    is_saturated = grid.bits <= 8 and [*bounds] == [LOWEST, HIGHEST]
+    return codes if is_saturated else add("Clip", codes, *carried(bounds, grid))
 
 
 def centre(add: Builder, x: Tensor) -> str:

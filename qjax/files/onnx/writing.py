@@ -6,10 +6,10 @@ import onnx
 from onnx import helper
 
 from qjax.files.onnx import rounding
-from qjax.files.onnx.builder import Builder, Tensor, unsigned
-from qjax.files.onnx.operators import SUPPORT, write_op
-from qjax.files.refusing import check_int8
+from qjax.files.onnx.builder import Builder, Tensor, carried, unsigned
+from qjax.files.onnx.operators import write_op
 from qjax.integer.graph import Port, tensor_shapes
+from qjax.integer.grid import Grid
 from qjax.integer.model import IntegerModel
 
 BATCH = "batch"
@@ -17,7 +17,6 @@ _SIGN_BIT = unsigned(0)
 
 
 def encode(model: IntegerModel, name: str) -> dict[str, bytes]:
-    check_int8(model.graph, SUPPORT, ".onnx")
     graph, numbers, add = model.graph, jax.device_get(model.numbers), Builder()
     batch_size = graph.inputs[0].shape[0] if graph.any_batch else None
     shapes = tensor_shapes(graph, numbers)
@@ -30,23 +29,34 @@ def encode(model: IntegerModel, name: str) -> dict[str, bytes]:
         scale, zero_point = numbers.grids[port.name]
         add.model.metadata_props.add(key=f"{label}.scale", value=repr(float(scale)))
         add.model.metadata_props.add(key=f"{label}.zero_point", value=str(zero_point))
+        dtype = np.dtype(numbers.grids[port.name].dtype)
         shape = list(map(dimension, shapes[port.name], others[port.name]))
-        return helper.make_tensor_value_info(label, onnx.TensorProto.INT8, shape)
+        return helper.make_tensor_value_info(label, helper.np_dtype_to_tensor_dtype(dtype), shape)
 
     codes = {}
     for label, port in zip(model.input_names, graph.inputs, strict=True):
         add.scope = label
         add.model.graph.input.append(declare(label, port))
-        codes[port.name] = add("BitwiseXor", add.cast(label, np.uint8), _SIGN_BIT)
+        codes[port.name] = _enter(add, label, numbers.grids[port.name])
     for node in graph.nodes:
         add.scope, site = node.name, numbers.site(node)
         inputs = [Tensor(codes[n], shapes[n], numbers.grids[n]) for n in node.inputs]
         codes[node.name] = write_op(node.op, add, site, inputs)
         if "clamp" in site.constants:
-            codes[node.name] = rounding.clamp(add, codes[node.name], site.constants["clamp"])
+            bounds = site.constants["clamp"]
+            codes[node.name] = rounding.clamp(add, codes[node.name], bounds, site.output)
     for label, port in zip(model.output_names, graph.outputs, strict=True):
         add.scope = label
         add.model.graph.output.append(declare(label, port))
-        add.cast(add("BitwiseXor", codes[port.name], _SIGN_BIT), np.int8, output=label)
+        _leave(add, codes[port.name], numbers.grids[port.name], label)
     add.model.graph.name = name.encode(errors="replace").decode() or "model"
     return {".onnx": add.model.SerializeToString()}
+
+
+def _enter(add: Builder, label: str, grid: Grid) -> str:
+    codes = add.cast(label, carried(0, grid).dtype)
+    return add("BitwiseXor", codes, _SIGN_BIT) if grid.bits <= 8 else codes
+
+
+def _leave(add: Builder, codes: str, grid: Grid, label: str) -> None:
+    add.cast(add("BitwiseXor", codes, _SIGN_BIT) if grid.bits <= 8 else codes, grid.dtype, label)

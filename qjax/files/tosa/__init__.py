@@ -1,4 +1,4 @@
-"""TOSA 1.0 flatbuffers, in the base integer profile."""
+"""TOSA 1.0 flatbuffers, in the integer profile. Only int16 codes need an extension."""
 
 import importlib.util
 

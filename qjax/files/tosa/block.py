@@ -24,6 +24,7 @@ OPERATORS = {
     "AVG_POOL2D": 2,
     "CONV2D": 3,
     "DEPTHWISE_CONV2D": 5,
+    "MATMUL": 7,
     "MAX_POOL2D": 8,
     "CLAMP": 11,
     "ADD": 15,
@@ -43,12 +44,13 @@ OPERATORS = {
     "REVERSE": 58,
     "SLICE": 59,
     "TRANSPOSE": 61,
+    "GATHER": 62,
     "RESCALE": 66,
     "CONST": 67,
     "IDENTITY": 68,
     "CONST_SHAPE": 75,
 }
-SINGLE_ROUND = PROPAGATE_NAN = 1
+SINGLE_ROUND, DOUBLE_ROUND, PROPAGATE_NAN = 1, 3, 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,8 +63,9 @@ class Tensor:
 class Block:
     """New tensors are named after `scope`, with a number if that name is taken."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_double_round: bool = False) -> None:
         self.scope = ""
+        self.has_double_round = has_double_round  # Whether that extension may be used.
         self._taken: dict[str, int] = {}
         self._tensors: list[tuple[Any, ...]] = []
         self._shapes: list[tuple[Any, ...]] = []

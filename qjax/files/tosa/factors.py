@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from qjax.integer import ops
 from qjax.numerics.host import round_away
 
-MAX_CENTRED = 255  # The largest distance of a code from a zero point.
+MAX_CENTRED, MAX_WIDE = 255, 2**15  # The farthest that int8 and int16 codes lie from zero points.
 _CHANNELS_AT_ONCE = 256
 
 
@@ -58,7 +58,8 @@ def weight_sums(op: ops.Weighted, constants: ops.Constants) -> np.ndarray:
 
 def sum_bound(op: ops.Weighted, constants: ops.Constants) -> np.ndarray:
     """For each channel, a size that no sum passes."""
-    return MAX_CENTRED * weight_sums(op, constants) + np.abs(constants["bias"].astype(np.int64))
+    largest = MAX_WIDE if isinstance(op, ops.Weighted16) else MAX_CENTRED
+    return largest * weight_sums(op, constants) + np.abs(constants["bias"].astype(np.int64))
 
 
 def _nearest_to_float64(factor: Factor, site: ops.Site, bound: np.ndarray) -> Factor:

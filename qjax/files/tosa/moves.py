@@ -18,6 +18,15 @@ def reshape(block: Block, x: Tensor, shape: Shape) -> Tensor:
     return x if x.shape == shape else block.operator("RESHAPE", [x, shape], shape)
 
 
+def along_channels(block: Block, x: Tensor, result: Shape) -> Tensor:
+    """An operand of an elementwise op, at the rank of its `result`.
+
+    NPUs work on many channels at once, so a last axis of length 1 becomes the first.
+    """
+    shape = (*[1] * (len(result) - len(x.shape)), *x.shape)
+    return reshape(block, x, (1, *shape[:-1]) if result[-1:] == (1,) else shape)
+
+
 def pad(block: Block, x: Tensor, widths: Sequence[tuple[int, int]], value: int) -> Tensor:
     if not np.any(widths):
         return x

@@ -1,4 +1,4 @@
-"""Each op of the graph as operators of TOSA's base integer profile."""
+"""Each op of the graph as operators of TOSA's integer profile."""
 
 import functools
 import math
@@ -6,27 +6,31 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qjax.files.refusing import INT8_OPS
-from qjax.files.tosa import arithmetic, moves, softmax
-from qjax.files.tosa.arithmetic import binary, clamp, requantize, widen
+from qjax.files.tosa import arithmetic, convolving, moves, softmax, wide
+from qjax.files.tosa.arithmetic import binary, clamp, requantize, shift_away, widen
 from qjax.files.tosa.block import MAX_WINDOW, PROPAGATE_NAN, Block, Tensor
 from qjax.files.tosa.elements import element_of
-from qjax.files.tosa.factors import MAX_CENTRED, Factor, factor_of, sum_bound
+from qjax.files.tosa.factors import MAX_CENTRED, MAX_WIDE, Factor, factor_of
+from qjax.files.windows import pads_a_whole_window, reduced_axes
 from qjax.integer import ops
 from qjax.integer.graph import Shape
-from qjax.integer.grid import LOWEST
 from qjax.integer.ops.elementwise import ADD_HEADROOM
 from qjax.kernels.windows import Window
 
 Inputs = Sequence[Tensor]
 _ACCUMULATOR = element_of(np.int32, "A sum").code
 _WINDOW = f"window, stride and padding up to {MAX_WINDOW}"
+_WIDE_SUM = "results that stay within 65,536 times the range of the output, for any input"
 
-SUPPORT: dict[type[ops.Op], str] = dict.fromkeys(INT8_OPS, "") | {
+SUPPORT: dict[type[ops.Op], str] = dict.fromkeys(ops.NAMES, "") | {
     ops.AveragePool: _WINDOW,
     ops.Conv: f"{_WINDOW}; one operator for each group, unless depthwise",
+    ops.Conv16: f"{_WINDOW}; {_WIDE_SUM}",
+    ops.Dense16: _WIDE_SUM,
+    ops.MatMul16: _WIDE_SUM,
+    ops.ScaledSum16: f"{_WINDOW}; {_WIDE_SUM}",
     ops.Dense: "an imported layer can be 1 step off, if `qjax.files.inexact` lists it",
-    ops.MaxPool: f"{_WINDOW}, unless it covers its input",
+    ops.MaxPool: f"{_WINDOW}, unless it covers whole rows",
     ops.ScaledSum: _WINDOW,
     ops.Softmax: f"rows of up to {softmax.MAX_LENGTH}",
 }
@@ -40,58 +44,23 @@ def write_op(op: ops.Op, block: Block, site: ops.Site, xs: Inputs, shape: Shape)
 
 @write_op.register
 def _dense(op: ops.Dense, block: Block, site: ops.Site, xs: Inputs, shape: Shape) -> Tensor:
-    rows, weights = math.prod(shape[:-1]), site.constants["weights"][None, None]
-    x = moves.reshape(block, xs[0], (1, 1, rows, weights.shape[2]))
-    y = _convolve(op, block, site, x, weights, Window((1, 1)), (1, 1, rows, shape[-1]))
-    return moves.reshape(block, y, shape)
+    return convolving.dense(op, block, site, xs[0], site.constants["weights"], shape)
 
 
 @write_op.register
 def _conv(
     op: ops.Conv | ops.ScaledSum, block: Block, site: ops.Site, xs: Inputs, shape: Shape
 ) -> Tensor:
-    weights = site.constants["weights"]
+    (x,), weights = xs, site.constants["weights"]
     if isinstance(op, ops.ScaledSum):
         weights = np.broadcast_to(weights, (*op.window.size, 1, len(weights)))
-    return _convolve(op, block, site, xs[0], weights, op.window, shape)
-
-
-def _convolve(
-    op: ops.Weighted,
-    block: Block,
-    site: ops.Site,
-    x: Tensor,
-    weights: np.ndarray,
-    window: Window,
-    shape: Shape,
-) -> Tensor:
-    x, padding, strides = moves.fit_window(block, x, window)
-    attributes = padding, strides, list(window.dilation), False, _ACCUMULATOR
-    factor, bound = factor_of(op, site), sum_bound(op, site.constants)
-
-    def write(code: str, x: Tensor, kernel: np.ndarray, channels: slice) -> Tensor:
-        bias = site.constants["bias"][channels]
-        inputs = [x, block.constant(kernel, np.int8), block.constant(bias, np.int32)]
-        inputs += [block.constant([zero], np.int8) for zero in (int(site.inputs[0].zero_point), 0)]
-        acc = block.operator(code, inputs, (*shape[:3], len(bias)), *attributes, dtype=np.int32)
-        codes = requantize(
-            block, acc, bound[channels], factor.part(channels), site.output.zero_point
-        )
-        return clamp(block, codes, site.constants["clamp"])
-
-    depth, groups = weights.shape[2], x.shape[3] // weights.shape[2]
-    if depth == 1 and groups > 1:
-        return write("DEPTHWISE_CONV2D", x, weights.reshape(*window.size, groups, -1), slice(None))
-    width, parts = shape[3] // groups, []
-    for group in range(groups):
-        part = moves.crop(block, x, (*x.shape[:3], depth), (0, 0, 0, group * depth))
-        channels = slice(group * width, (group + 1) * width)
-        parts.append(write("CONV2D", part, weights[..., channels].transpose(3, 0, 1, 2), channels))
-    return moves.concat(block, parts, 3)
+        if shape[3] == 1 and reduced_axes(op.window, x.shape) == (2,):  # As for a norm.
+            return convolving.dense(op, block, site, x, weights.reshape(-1, 1), shape)
+    return convolving.convolve(op, block, site, x, weights, op.window, shape)
 
 
 def _finish(op: ops.Accumulating, block: Block, site: ops.Site, acc: Tensor, bound: int) -> Tensor:
-    codes = requantize(block, acc, bound, factor_of(op, site), site.output.zero_point)
+    codes = requantize(block, acc, bound, factor_of(op, site), site.output)
     return clamp(block, codes, site.constants["clamp"])
 
 
@@ -117,6 +86,57 @@ def _mul(op: ops.Mul, block: Block, site: ops.Site, xs: Inputs, shape: Shape) ->
 
 
 @write_op.register
+def _matmul(
+    op: ops.MatMul | ops.MatMul16, block: Block, site: ops.Site, xs: Inputs, shape: Shape
+) -> Tensor:
+    count, terms, c = math.prod(shape[:2]), xs[0].shape[3], site.constants
+    inputs = [moves.reshape(block, x, (count, *x.shape[2:])) for x in xs]
+    inputs += [block.constant([grid.zero_point], grid.dtype) for grid in site.inputs]
+    sums = np.int32 if isinstance(op, ops.MatMul) else np.int64
+    acc = block.operator("MATMUL", inputs, (count, *shape[2:]), dtype=sums)
+    if isinstance(op, ops.MatMul):
+        return moves.reshape(block, _finish(op, block, site, acc, MAX_CENTRED**2 * terms), shape)
+    factor = wide.ONE * (c["shift"] <= 32), wide.ONE_SHIFT + c["shift"]
+    codes = wide.from_int48(block, acc, MAX_WIDE**2 * terms, *factor)
+    return moves.reshape(block, clamp(block, codes, c["clamp"]), shape)
+
+
+@write_op.register
+def _rescale(op: ops.Rescale, block: Block, site: ops.Site, xs: Inputs, shape: Shape) -> Tensor:
+    (x,), (source,), c = xs, site.inputs, site.constants
+    factor = Factor.of(c["multiplier"], c["shift"], double=True)
+    bound = MAX_WIDE if source.bits == 16 else MAX_CENTRED
+    if bound < factor.limit:
+        zero_points = source.zero_point, site.output.zero_point
+        codes = arithmetic.scale(block, x, factor, site.output.dtype, zero_points)
+    else:
+        codes = requantize(block, widen(block, x, source.zero_point), bound, factor, site.output)
+    return clamp(block, codes, c["clamp"])
+
+
+@write_op.register
+def _pair16(
+    op: ops.Add16 | ops.Mul16, block: Block, site: ops.Site, xs: Inputs, shape: Shape
+) -> Tensor:
+    c, (a, b) = site.constants, (moves.along_channels(block, x, shape) for x in xs)
+    if isinstance(op, ops.Mul16):
+        acc = arithmetic.multiply(block, a, b)
+    else:
+        first, second = c["input_shifts"] - 14
+        terms = shift_away(block, a, first, np.int32), shift_away(block, b, second, np.int32)
+        acc = binary(block, "SUB" if op.subtract else "ADD", *terms)
+    codes = wide.shift_twice(block, acc, min(int(c["shift"]), 32))
+    return moves.reshape(block, clamp(block, codes, c["clamp"]), shape)
+
+
+@write_op.register
+def _table16(op: ops.Table16, block: Block, site: ops.Site, xs: Inputs, shape: Shape) -> Tensor:
+    x = moves.along_channels(block, xs[0], shape)
+    fine = arithmetic.look_up(block, x, site.constants["entries"])
+    return moves.reshape(block, arithmetic.rescale(block, fine, 2**30, 30 + 7, np.int16), shape)
+
+
+@write_op.register
 def _mean(op: ops.Mean, block: Block, site: ops.Site, xs: Inputs, shape: Shape) -> Tensor:
     acc = moves.reduce(block, "REDUCE_SUM", widen(block, xs[0], site.inputs[0].zero_point), op.axes)
     return _finish(op, block, site, acc, MAX_CENTRED * math.prod(xs[0].shape[a] for a in op.axes))
@@ -135,10 +155,10 @@ def _softmax(op: ops.Softmax, block: Block, site: ops.Site, xs: Inputs, shape: S
 @write_op.register
 def _max_pool(op: ops.MaxPool, block: Block, site: ops.Site, xs: Inputs, shape: Shape) -> Tensor:
     (x,), window = xs, op.window
-    if window.size == x.shape[1:3] and not np.any(window.padding):
-        return moves.reduce(block, "REDUCE_MAX", x, (1, 2))
-    if _pads_a_whole_window(window):
-        x = moves.pad(block, x, ((0, 0), *window.padding, (0, 0)), LOWEST)
+    if (axes := reduced_axes(window, x.shape)) is not None:
+        return moves.reduce(block, "REDUCE_MAX", x, axes)
+    if pads_a_whole_window(window):
+        x = moves.pad(block, x, ((0, 0), *window.padding, (0, 0)), np.iinfo(x.element.dtype).min)
         window = Window(window.size, window.strides)
     x, padding, strides = moves.fit_window(block, x, window)
     attributes = list(window.size), strides, padding, PROPAGATE_NAN
@@ -150,7 +170,7 @@ def _average_pool(
     op: ops.AveragePool, block: Block, site: ops.Site, xs: Inputs, shape: Shape
 ) -> Tensor:
     # TOSA divides by a reciprocal that is a little too large, which sends ties away from zero.
-    if _pads_a_whole_window(op.window) or op.window.taps > 2**20:
+    if pads_a_whole_window(op.window) or op.window.taps > 2**20:
         raise block.unsupported("a window holds nothing but padding, or over 2^20 values")
     x, padding, strides = moves.fit_window(block, xs[0], op.window)
     zero = block.constant([0], np.int8)
@@ -159,13 +179,19 @@ def _average_pool(
     return clamp(block, y, site.constants["clamp"])
 
 
-def _pads_a_whole_window(window: Window) -> bool:
-    return any(max(pair) >= size for pair, size in zip(window.padding, window.size, strict=True))
+@write_op.register
+def _constant(op: ops.Constant, block: Block, site: ops.Site, xs: Inputs, shape: Shape) -> Tensor:
+    return block.constant(site.constants["codes"], site.output.dtype)
 
 
 @write_op.register
-def _constant(op: ops.Constant, block: Block, site: ops.Site, xs: Inputs, shape: Shape) -> Tensor:
-    return block.constant(site.constants["codes"], np.int8)
+def _lookup(op: ops.Lookup, block: Block, site: ops.Site, xs: Inputs, shape: Shape) -> Tensor:
+    codes = site.constants["codes"]
+    table = block.constant(codes.reshape(1, len(codes), -1), np.int8)
+    indices = moves.reshape(block, xs[0], (1, math.prod(xs[0].shape)))
+    indices = arithmetic.clip(block, indices, 0, len(codes) - 1)  # GATHER does not check them.
+    rows = block.operator("GATHER", [table, indices], (*indices.shape, table.shape[2]))
+    return moves.reshape(block, rows, shape)
 
 
 @write_op.register
