@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from qjax.numerics import QArray, Spec, ranges, scale_and_zero_point
-from qjax.numerics.exact import TINY, divide
+from qjax.numerics.exact import TINY, divide, settled
 from qjax.numerics.grid import snap
 from qjax.numerics.groups import Groups
 
@@ -20,7 +20,7 @@ def _encode(
     spec: Spec, is_gradient: bool, x: jax.Array, scale: jax.Array | None, seed: jax.Array | None
 ) -> QArray:
     groups = Groups(spec, x.shape)
-    scale = _scale_of(x, groups) if scale is None else scale
+    scale = settled(_scale_of(x, groups) if scale is None else scale)
     if is_gradient or spec.power_of_two:
         y = groups.split(x).astype(jnp.float32) * groups.spread(divide(1, scale))
     else:

@@ -66,6 +66,14 @@ def _opaque_divide(x: jax.Array, y: jax.Array) -> jax.Array:
     return jnp.where(jnp.isnan(y), y, x) / jnp.where(jnp.isnan(x), x, y)
 
 
+def settled(x: jax.Array) -> jax.Array:
+    """`x`, computed once. XLA's CPU backend would repeat its cheap steps for every element that it
+    is broadcast to, through a barrier too, but does not repeat a division."""
+    return lax.platform_dependent(
+        x, cpu=lambda x: x / jnp.where(jnp.isnan(x), x, 1), default=lambda x: x
+    )
+
+
 def refined_divide(x: ArrayLike, y: ArrayLike) -> jax.Array:
     """`divide` off the CPU: a Newton step, with Dekker's exact product for the remainder."""
     x, y = jnp.asarray(x, jnp.float32), jnp.asarray(y, jnp.float32)

@@ -10,7 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from qjax.numerics.checks import as_real, as_scale, as_zero_point
-from qjax.numerics.exact import TINY, ceil_power_of_two, divide, straight_through
+from qjax.numerics.exact import TINY, ceil_power_of_two, divide, settled, straight_through
 from qjax.numerics.formats import MX_FORMATS
 from qjax.numerics.grid import snap
 from qjax.numerics.groups import Groups
@@ -141,6 +141,7 @@ def _quantize(
         scale, zero_point = scale_and_zero_point(low, high, spec)
         tensor_scale = nvfp4_tensor_scale(low, high) if spec.format == "nvfp4" else None
     scale, zero_point = given_parameters(groups, scale, None if spec.symmetric else zero_point)
+    scale = straight_through(settled(scale), scale)
     offset = None if zero_point is None else groups.spread(zero_point)
     y = lax.stop_gradient(divide(groups.split(x), groups.spread(scale)))
     steps = snap(y, spec, offset, rounding_noise(key, groups))

@@ -15,7 +15,7 @@ from qjax.kernels.sharding import replicated
 from qjax.numerics import ranges as numeric
 from qjax.wrapping.engines import Engine, Ranges, check_recipe_fits, engine_for
 from qjax.wrapping.subject import Call, Changes
-from qjax.xla.roundings import HISTORY
+from qjax.xla.roundings import FITTED, HISTORY
 
 # Calibration sees a batch norm's running statistics, and training the batch's. In a new model the
 # two are far apart, so for this many steps a range that is this many times off is replaced.
@@ -84,8 +84,10 @@ def _run(
         ranges |= _unless_set(histories, from_this_batch, jnp.all)
     if mode.frozen:
         engine.check_ships()
-        if _calibrated(ranges) and not mode.complete:
-            ranges |= _unless_set(_calibrated(ranges), _fail_when_run)
+        fitted = {name: x for name, x in ranges.items() if name.endswith(FITTED)}
+        # A static range that is empty gives way to the data's own. A fitted one cannot.
+        if (needed := fitted or _calibrated(ranges)) and not mode.complete:
+            ranges |= _unless_set(needed, _fail_when_run, jnp.all if fitted else jnp.any)
         (output, changes), _ = engine.run(state, inputs, ranges, mode.complete)
         return output, changes, None
 
@@ -138,7 +140,13 @@ def _unless_set(ranges: Ranges, otherwise: Any, enough: Any = jnp.any) -> Ranges
 
 
 def _fail_when_run(ranges: Ranges) -> Ranges:
-    return jax.pure_callback(check_calibrated, ranges, ranges, vmap_method="sequential")
+    def fail(ranges: Ranges) -> Ranges:
+        for name, is_set in are_set(check_calibrated(ranges)).items():
+            if not is_set and name.endswith(FITTED):
+                raise NotCalibratedError(f"range for {name!r}")
+        return ranges
+
+    return jax.pure_callback(fail, ranges, ranges, vmap_method="sequential")
 
 
 @jax.jit

@@ -17,7 +17,7 @@ from qjax.numerics.exact import straight_through
 from qjax.numerics.scales import by_magnitude
 from qjax.recipe.rules import GradientFormat
 from qjax.tracing import nesting
-from qjax.xla.int8_dot import Dot
+from qjax.xla.dots import Dot
 from qjax.xla.roundings import HISTORY, Rounding
 
 

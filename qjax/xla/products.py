@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
+from qjax.kernels.sharding import is_local
 from qjax.numerics import fake_quant
 from qjax.recipe.rules import GradientFormat
 from qjax.tracing import nesting
 from qjax.xla import backward
-from qjax.xla.int8_dot import Dot, int8_dot, suits
+from qjax.xla.dots import Dot, as_matrices, int8_dot, suits
 from qjax.xla.roundings import Rounding
 
 
@@ -44,6 +45,8 @@ def product(
     by_feature = any(rounding.features_per_range for rounding in roundings)
     if gate is None and not by_feature and suits(equation, specs):
         return int8_dot(Dot.of(equation), specs, list(operands), rounded, list(scales)), rounded
+    if equation.primitive.name == "dot_general" and is_local(equation.outvars[0].aval):
+        return as_matrices(Dot.of(equation), *rounded), rounded
     return nesting.bind(equation, _gathered_once(equation, rounded))[0], rounded
 
 

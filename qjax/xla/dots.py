@@ -1,4 +1,4 @@
-"""A quantized `dot_general` with float gradients, whose forward pass runs on the int8 codes."""
+"""A quantized `dot_general` with float gradients. Its forward pass may run on int8 codes."""
 
 import dataclasses
 import functools
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
@@ -25,12 +26,14 @@ class Dot(NamedTuple):
     axes: Contraction
     precision: Any
     dtype: Any
+    shape: tuple[int, ...]
 
     @classmethod
     def of(cls, equation: core.JaxprEqn) -> "Dot":
         params, (lhs, rhs) = equation.params, (atom.aval for atom in equation.invars)
         axes = Contraction.of(params["dimension_numbers"], lhs, rhs)
-        return cls(axes, params["precision"], equation.outvars[0].aval.dtype)  # type: ignore[attr-defined]
+        result: Any = equation.outvars[0].aval
+        return cls(axes, params["precision"], result.dtype, result.shape)
 
 
 def suits(equation: core.JaxprEqn, specs: Sequence[Spec]) -> bool:
@@ -62,5 +65,18 @@ def int8_dot(
     # Otherwise XLA stores the quotients in float32, and rounds them anew for the backward pass.
     a, b = (dataclasses.replace(q, codes=lax.optimization_barrier(q.codes)) for q in (a, b))
     x, y = map(straight_through, map(dequantize, (a, b)), rounded)
-    surrogate = lax.dot_general(x, y, dot.axes.numbers, dot.precision, dot.dtype)
-    return straight_through(scaled_dot(a, b, dot.axes.numbers, dot.dtype), surrogate)
+    value = scaled_dot(a, b, dot.axes.numbers, dot.dtype)
+    return straight_through(value, as_matrices(dot, x, y))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def as_matrices(dot: Dot, x: jax.Array, y: jax.Array) -> jax.Array:
+    """The product in float. With more axes, XLA copies each gradient to transpose it."""
+    shared, matrices = len(dot.axes.batch[0]), []
+    for side, operand in enumerate((x, y)):
+        arranged, free = dot.axes.arranged(side, operand), shared + len(dot.axes.free(side))
+        parts = arranged.shape[shared:free], arranged.shape[free:]
+        matrices.append(arranged.reshape(*arranged.shape[:shared], *map(math.prod, parts)))
+    rows, columns = matrices
+    y = jnp.matmul(rows, columns.mT, precision=dot.precision, preferred_element_type=dot.dtype)
+    return y.reshape(dot.shape)
