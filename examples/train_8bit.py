@@ -14,7 +14,7 @@ import qjax
 from examples.transformer import Transformer
 
 RUNS = ("float", "fp8", "fp8-delayed", "int8-training")
-BATCH, LENGTH, HELD_OUT, CHECKS = 16, 64, 2**15, 10
+BATCH, LENGTH, HELD_OUT, CHECKS = 16, 64, 2**15, 6
 
 
 def loss_of(model: nnx.Module, windows: jax.Array) -> jax.Array:
@@ -36,7 +36,7 @@ def train(run: str, text: np.ndarray, options: argparse.Namespace) -> dict[int, 
     model = Transformer(options.layers, options.width, nnx.Rngs(options.seed))
     if run != "float":
         model = qjax.wrap(model, run, held_out[:1, :-1])
-    schedule = optax.warmup_cosine_decay_schedule(0, 5e-3, options.steps // 10, options.steps)
+    schedule = optax.warmup_cosine_decay_schedule(0, 2e-3, options.steps // 10, options.steps)
     tx = optax.chain(optax.clip_by_global_norm(1), optax.adamw(schedule, weight_decay=0.1))
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
 
@@ -67,7 +67,7 @@ def main(arguments: list[str] | None = None) -> dict[str, dict[int, float]]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=pathlib.Path, help="any text file, such as WikiText-2")
     parser.add_argument("--runs", nargs="+", default=RUNS[1:], help="presets or recipe files")
-    for name, default in {"steps": 1000, "layers": 2, "width": 128, "seed": 0}.items():
+    for name, default in {"steps": 600, "layers": 2, "width": 128, "seed": 0}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--plot", type=pathlib.Path, default="losses.png")
     options = parser.parse_args(arguments)

@@ -1,4 +1,4 @@
-"""A plain transformer that predicts bytes. The causal mask is all that it knows of positions."""
+"""A plain transformer that predicts bytes. It knows positions as in ALiBi (Press et al., 2022)."""
 
 import functools
 
@@ -20,7 +20,9 @@ class Block(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         heads = self.qkv(self.norms[0](x)).reshape(*x.shape[:2], -1, HEAD_WIDTH)
-        attended = jax.nn.dot_product_attention(*jnp.split(heads, 3, 2), is_causal=True)
+        slopes = 0.5 ** jnp.linspace(0, 6, heads.shape[2] // 3, endpoint=False)
+        bias = slopes[None, :, None, None] * jnp.arange(x.shape[1])  # Softmax drops the query's.
+        attended = jax.nn.dot_product_attention(*jnp.split(heads, 3, 2), bias, is_causal=True)
         x += self.out(attended.reshape(x.shape))
         return x + self.down(nnx.gelu(self.up(self.norms[1](x))))
 
@@ -29,9 +31,10 @@ class Transformer(nnx.Module):
     def __init__(self, layers: int, width: int, rngs: nnx.Rngs) -> None:
         self.embed = nnx.Embed(VOCABULARY, width, dtype=DTYPE, rngs=rngs)
         self.blocks = nnx.List([Block(width, rngs) for _ in range(layers)])
+        self.norm = nnx.RMSNorm(width, dtype=DTYPE, rngs=rngs)
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         x = self.embed(tokens)
         for block in self.blocks:
             x = block(x)
-        return self.embed.attend(x)
+        return self.embed.attend(self.norm(x))

@@ -81,12 +81,11 @@ def _sums(
     def on_cpu(a: jax.Array, b: jax.Array) -> jax.Array:
         if dtype != jnp.int32:
             return dot(a.astype(jnp.float32), b.astype(jnp.float32))
-        if not is_local(jax.typeof(a)):
-            return dot(a, b)
         if math.prod(a.shape[shared:-summed]) == 1:  # XLA would widen all of `b` to int32.
             twice = lax.optimization_barrier(jnp.stack([a, a]))
             return lax.optimization_barrier(jax.vmap(dot, (0, None))(twice, b))[0]
-        return dot(pinned(a), b)  # With the left side transposed it takes three times as long.
+        # With the left side transposed it takes three times as long.
+        return dot(pinned(a) if is_local(jax.typeof(a)) else a, b)
 
     def on_cuda(a: jax.Array, b: jax.Array) -> jax.Array:
         return dot(for_tensor_cores(a, summed), for_tensor_cores(b, summed))
