@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from flax import linen as nn
+from flax import traverse_util
 
 from qjax.linen import converted
 from qjax.linen.capture import COLLECTION
@@ -20,6 +21,7 @@ from qjax.linen.wrapped import (
 from qjax.recipe import Recipe
 from qjax.wrapping import calibration, engines
 from qjax.wrapping.arguments import Arguments
+from qjax.wrapping.fitting import replaced
 from qjax.wrapping.subject import Call, Example
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -63,8 +65,8 @@ def calibrate(
     progress: bool = True,
     **options: Any,
 ) -> dict[str, Any]:
-    """`variables`, with ranges as `qjax.calibrate` finds them. A float checkpoint will do."""
-    ranges, steps = calibration.calibrate(
+    """`variables`, as `qjax.calibrate` would change them. A float checkpoint will do."""
+    ranges, steps, leaves = calibration.calibrate(
         lambda arguments: prepare_as_example(model, variables, method, arguments),
         batches,
         setup_of(model).example,
@@ -72,6 +74,14 @@ def calibrate(
         progress,
     )
     old = quantizer_state(variables)
+    if leaves:
+        call, state, _ = prepare(model, variables, "", Arguments())
+        subject: Any = call.subject
+        values, _ = subject.tree.unflatten(replaced(state, leaves))
+        variables = {
+            **variables,
+            **traverse_util.unflatten_dict(dict(zip(subject.paths, values, strict=True))),
+        }
     own = {COLLECTION: old._replace(ranges=old.ranges | ranges)._asdict()} if ranges else {}
     if steps:
         own["params"] = {**variables["params"], COLLECTION: steps}

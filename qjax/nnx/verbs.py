@@ -8,13 +8,14 @@ import jax
 from flax import nnx
 
 from qjax.nnx import converted
-from qjax.nnx.capture import capture, enter_eval_mode, is_node
+from qjax.nnx.capture import apply_changes, capture, enter_eval_mode, is_node
 from qjax.nnx.quantizer import Quantizer, Setup
 from qjax.nnx.wrapped import become_wrapped, prepare, quantizer_of
 from qjax.recipe import Recipe
 from qjax.wrapping import calibration, calls, engines
 from qjax.wrapping.arguments import Arguments, Split, split
-from qjax.wrapping.subject import Call, Example
+from qjax.wrapping.fitting import Leaves, replaced
+from qjax.wrapping.subject import Call, Changes, Example, Path
 
 Model = TypeVar("Model", bound=nnx.Module)
 
@@ -83,8 +84,9 @@ def calibrate(
 
     Learned step sizes start anew, from the ranges with the least squared error.
 
-    Nothing else changes: not the mode, the batch statistics, a cache or the random streams. NaN,
-    infinities and mask values such as -1e30 do not count.
+    With the method "gptq" it also moves the wrapped model's weights onto their grids. Nothing
+    else changes: not the mode, the batch statistics, a cache or the random streams. NaN,
+    infinities and mask values such as -1e30 do not count towards a range.
 
     Args:
       batches: an iterable of inputs, of tuples of inputs, or of `qjax.Arguments`.
@@ -94,14 +96,16 @@ def calibrate(
     """
     own = quantizer_of(model)
     evaluating = eval_twin(model)
-    ranges, steps = calibration.calibrate(
+    ranges, steps, leaves = calibration.calibrate(
         lambda arguments: prepare_as_example(evaluating, method, arguments),
         batches,
         own.setup.example,
         options,
         progress,
     )
+    changes = _new_weights(model, leaves)
     own.write(ranges)
+    apply_changes([model], changes)
     for name, variable in (own.learned or {}).items():
         variable.set_value(steps[name])
     own.calibrated = all(calls.are_set(own.read().ranges).values())
@@ -127,6 +131,18 @@ def prepare_as_example(
     if method in (None, example.method):
         arguments = example.signature.completing(arguments, lambda: nnx.Rngs(0))
     return prepare(model, method or example.method, split(arguments, is_node))
+
+
+def _new_weights(model: nnx.Module, leaves: Leaves) -> Changes:
+    if not leaves:
+        return []
+    call, state, _ = prepare(model, "", split(Arguments()))
+    subject: Any = call.subject
+    changed = {leaf.path for number, leaf in enumerate(subject.leaves()) if number in leaves}
+    variables = zip(
+        map(Path, subject.paths), subject.tree.unflatten(replaced(state, leaves)), strict=True
+    )
+    return [(path, variable) for path, variable in variables if path in changed]
 
 
 def _engines(model: nnx.Module, setup: Setup, given: Mapping[str, Split]) -> list[engines.Engine]:

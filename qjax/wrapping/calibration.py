@@ -1,9 +1,10 @@
-"""The range of each activation, from the float model in eval mode."""
+"""What a recipe takes from data: the ranges of activations, and the weights that GPTQ fits."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,10 +16,18 @@ from qjax.numerics.ranges import moving_average
 from qjax.wrapping.arguments import Arguments
 from qjax.wrapping.calls import are_set, initial_steps, ranges_for
 from qjax.wrapping.engines import Ranges, engine_for
+from qjax.wrapping.fitting import Leaves, fit_weights, replaced
 from qjax.wrapping.subject import Call, Example
+from qjax.xla.roundings import FITTED
 
 # From a batch to its call, the state and the inputs.
 Prepare = Callable[[Arguments], tuple[Call, list[Any], list[Any]]]
+
+
+class Calibration(NamedTuple):
+    ranges: Ranges  # Those that the calls use.
+    steps: dict[str, jax.Array]  # The zeros at which learned step sizes start.
+    leaves: Leaves
 
 
 def calibrate(
@@ -27,30 +36,39 @@ def calibrate(
     example: Example | None,
     options: Mapping[str, Any],
     progress: bool,
-) -> tuple[Ranges, dict[str, jax.Array]]:
-    """The ranges that these calls use, and the zeros at which learned step sizes start.
-
-    A range is the extremes over all batches, or if it is learned, the mean of each batch's best.
-    """
+) -> Calibration:
+    """A range is the extremes over all batches, or if it is learned, the mean of their best."""
     ranks = [len(x.shape) + 1 for x in example.inputs] if example else []
     if isinstance(batches, Mapping) or (hasattr(batches, "ndim") and [batches.ndim] != ranks):
         raise TypeError("calibrate takes an iterable of batches. For one batch x, pass [x].")
-    console, call = Console(stderr=True), None
+    console = Console(stderr=True)
     hidden = not (progress and (console.is_terminal or console.is_jupyter))
+    show = functools.partial(track, console=console, transient=True, disable=hidden)
+    total = operator.length_hint(batches) or None
+    calls: Any = (prepare(Arguments.of(batch, **options)) for batch in batches)
+    if (first := next(calls, None)) is None:
+        raise ValueError("calibrate got no batches. Was the iterator used up already?")
+    recipe, calls = first[0].recipe, itertools.chain([first], calls)
+    leaves: Leaves = {}
+    fitted: Ranges = {}
+    if recipe.fits_weights:
+        leaves, fitted = fit_weights(calls := list(calls), show)
+        if not any(rule.activations for rule in recipe.rules):
+            return Calibration(fitted, {}, leaves)
+        calls = [(call, replaced(state, leaves), inputs) for call, state, inputs in calls]
+    ranges, steps = _activation_ranges(show(calls, "Calibrating", total))
+    return Calibration(ranges | fitted, steps, leaves)
+
+
+def _activation_ranges(calls: Iterable[tuple[Call, list[Any], list[Any]]]) -> tuple[Ranges, Ranges]:
     ranges: Ranges = {}
     means: Ranges = {}
-    total = operator.length_hint(batches) or None
-    for count, batch in enumerate(
-        track(batches, "Calibrating", total, console=console, transient=True, disable=hidden)
-    ):
-        call, state, inputs = prepare(Arguments.of(batch, **options))
+    for count, (call, state, inputs) in enumerate(calls):
         extremes, best, steps = _observe(call, state, inputs)
         means = _mean(means, best, count / (count + 1)) if means else best
         # Waiting keeps a lazy source of batches from running ahead and filling the memory.
         ranges = jax.block_until_ready(_union(ranges, extremes))
-    if call is None:
-        raise ValueError("calibrate got no batches. Was the iterator used up already?")
-    ranges |= means
+    ranges = {name: x for name, x in (ranges | means).items() if not name.endswith(FITTED)}
     # A recipe for XLA may have branches that no batch took. Those use the data's own range.
     unset = [name for name, is_set in are_set(ranges).items() if not is_set]
     if unset and (call.recipe.target == "integer" or len(unset) == len(ranges) > 1):

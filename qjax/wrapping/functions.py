@@ -14,6 +14,7 @@ from qjax.serving.weight import is_packed
 from qjax.wrapping import calibration, calls, engines, serving
 from qjax.wrapping.arguments import Arguments, Signature, split
 from qjax.wrapping.calls import QuantizerState
+from qjax.wrapping.fitting import replaced
 from qjax.wrapping.subject import Call, Changes, Example, Leaf, Path
 
 
@@ -61,12 +62,25 @@ class Transformed:
     def calibrate(
         self, params: Any, batches: Iterable[Any], *, progress: bool = True, **options: Any
     ) -> QuantizerState:
+        if self.recipe.fits_weights:
+            raise TypeError(
+                "GPTQ changes the weights too: params, state = quantized.fit(params, batches)."
+            )
+        return self.fit(params, batches, progress=progress, **options)[1]
+
+    def fit(
+        self, params: Any, batches: Iterable[Any], *, progress: bool = True, **options: Any
+    ) -> tuple[Any, QuantizerState]:
+        """`calibrate`, which also returns `params` with the weights that GPTQ has rounded."""
+
         def prepare(arguments: Arguments) -> tuple[Call, list[Any], list[Any]]:
             return self.prepare(
                 params, self.example.signature.completing(arguments) if self.example else arguments
             )
 
-        return _state(calibration.calibrate(prepare, batches, self.example, options, progress)[0])
+        found = calibration.calibrate(prepare, batches, self.example, options, progress)
+        leaves, tree = jax.tree.flatten(params, is_packed)
+        return tree.unflatten(replaced(leaves, found.leaves)), _state(found.ranges)
 
     def with_steps(self, params: Any) -> WithSteps:
         """For a recipe that learns step sizes: what to pass and train in place of `params`.
