@@ -6,7 +6,7 @@ from typing import Any
 
 from qjax.files import packed
 from qjax.files.checkpoints import compressed_tensors
-from qjax.files.checkpoints.choice import Choice, choose
+from qjax.files.checkpoints.choice import Choice, check_needs_no_data, choose
 from qjax.files.checkpoints.source import Checkpoint
 from qjax.kernels.weights import layouts
 from qjax.numerics import quantize
@@ -26,6 +26,7 @@ def quantize_checkpoint(
             f"Cannot write {destination}: the layout qjax is a .safetensors file, and the layout "
             "compressed-tensors is a folder."
         )
+    check_needs_no_data(recipe)  # Before a download.
     checkpoint = Checkpoint(source)
     if destination.exists() and any(map(destination.samefile, checkpoint.paths)):
         raise ValueError(f"{destination} is the source itself. Choose another name.")

@@ -57,12 +57,15 @@ class Choice(NamedTuple):
         return self._replace(weights=None, activations=None, reason=reason)
 
 
-def choose(checkpoint: Checkpoint, recipe: Recipe) -> list[Choice]:
+def check_needs_no_data(recipe: Recipe) -> None:
     if recipe.target != "xla" or recipe.fits_weights or any(map(_has_ranges, recipe.rules)):
         raise RecipeError(
             "This recipe needs calibration, and so the model: use qjax.wrap. A checkpoint alone "
             "takes recipes such as w8, w4, nf4, mxfp4 and int8-dynamic."
         )
+
+
+def choose(checkpoint: Checkpoint, recipe: Recipe) -> list[Choice]:
     found = [_recognized(checkpoint, name) for name in sorted(checkpoint.shapes)]
     recipe.check_all_rules_apply({choice.layer: choice.kind for choice in found if choice.kind})
 
