@@ -13,7 +13,7 @@ Ranges = Mapping[str, jax.Array]  # (low, high) by tensor.
 
 def weights_key(layer: str) -> str:
     """The name of the range of a layer's weights, and of its parameter."""
-    return f"{layer}:weights"
+    return f"{layer}:kernel"
 
 
 @dataclasses.dataclass(frozen=True)

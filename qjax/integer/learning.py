@@ -5,20 +5,26 @@ Esser et al., "Learned Step Size Quantization" (2020). A learned range is a cali
 """
 
 import functools
+import itertools
+import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from qjax.numerics import Spec, ranges
-from qjax.numerics.exact import MANTISSA_BITS, from_bits
-from qjax.numerics.scales import find_range
+from qjax.kernels.sharding import is_local
+from qjax.numerics import ranges
+from qjax.numerics.exact import MANTISSA_BITS, TINY, from_bits
 from qjax.tracing.constants import fence
 
 # Octaves for each unit of a parameter. Adam then moves a step about as fast as it does a weight.
-_OCTAVES = 8
+_OCTAVES = 4
 _MAX_STRETCH = 16
 _FAR_OFF = 3
+# The ranges that are tried, as shares of the extremes.
+_SHARES = 2.0 ** -(np.arange(40, dtype=np.float32) / 8)
+_SEARCH_SAMPLE, _FOLLOWING_SAMPLE = 2**16, 2**12
 
 
 def stretch_of(parameter: jax.Array) -> jax.Array:
@@ -35,23 +41,33 @@ def stretched(x: jax.Array, stretch: jax.Array) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=1)
 def activation_range(y: jax.Array, bits: int) -> jax.Array:
     """The (low, high) with the least squared error."""
-    return jnp.stack(find_range(y, Spec(f"int{bits}", symmetric=False, range_method="mse")))
+    some, extremes = _sample(y, _SEARCH_SAMPLE), jnp.stack(ranges.min_max(y))
+    ends = jnp.stack([jnp.minimum(extremes[0], 0), jnp.maximum(extremes[1], 0)])
+    best = _least_squares(some, ends, bits)
+    return jnp.where(extremes[0] <= extremes[1], best, extremes)
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def weight_range(weights: jax.Array, top_code: int) -> jax.Array:
     """The (low, high) with the least squared error, for each index of the last axis."""
-    spec = Spec(f"int{top_code.bit_length() + 1}", axis=-1, range_method="mse")
-    low, high = find_range(weights, spec)
-    limit = jnp.maximum(-low, high).ravel()
+    columns = lax.stop_gradient(weights).reshape(-1, weights.shape[-1])
+    largest = jnp.abs(columns).max(0)
+    unit = columns * jnp.where(largest > TINY, top_code / largest, 0)[None]
+
+    def error(share: jax.Array) -> jax.Array:
+        rounded = jnp.clip(jnp.rint(unit / share), -top_code, top_code) * share
+        return jnp.square(rounded - unit).sum(0)
+
+    shares = jnp.asarray(_SHARES)
+    limit = largest * shares[jnp.argmin(lax.map(error, shares), 0)]
     return jnp.stack([-limit, limit], -1)
 
 
 @jax.jit
 def range_to_follow(y: jax.Array, stored: jax.Array, stretch: jax.Array) -> jax.Array:
     """`stored`, unless the data is far from it, as when a new model's batch norms start to work."""
-    y = jnp.where(ranges.usable(y), lax.stop_gradient(y), 0)
-    sides = jnp.maximum(-y, 0), jnp.maximum(y, 0)
+    some = _sample(y, _FOLLOWING_SAMPLE)
+    sides = jnp.maximum(-some, 0), jnp.maximum(some, 0)
     # Twice the mean of a side, weighted by size, is near the best end for bell and Laplace shapes.
     wanted = jnp.stack([2 * jnp.sum(s * s) / jnp.maximum(jnp.sum(s), 1e-30) for s in sides])
     extremes = jnp.abs(jnp.stack(ranges.min_max(y)))
@@ -90,3 +106,28 @@ def weight_surrogate(
     rounded = codes.astype(jnp.float32) * jnp.where(jnp.abs(rate) > 1e-30, 1 / rate, 0)
     inside = weights + lax.stop_gradient(rounded - weights) * stretch
     return jnp.where(jnp.abs(weights * rate) <= top_code + 0.5, inside, rounded * stretch)
+
+
+def _sample(y: jax.Array, count: int) -> jax.Array:
+    """About `count` values from all along each axis. Those that hold no data become zeros."""
+    if y.size > count and is_local(jax.typeof(y)):
+        stride = next(n for n in itertools.count(y.size // count) if math.gcd(n, y.size) == 1)
+        y = y.ravel()[::stride]
+    return jnp.where(ranges.usable(y), lax.stop_gradient(y), 0)
+
+
+def _least_squares(y: jax.Array, ends: jax.Array, bits: int) -> jax.Array:
+    """Shrinks both ends together, and then each alone, since the tails can differ."""
+    unit, steps = jnp.maximum(jnp.abs(ends).max(), TINY), 2**bits - 1
+    y, ends, shares = y / unit, ends / unit, jnp.asarray(_SHARES)
+
+    def error(candidate: jax.Array) -> jax.Array:
+        scale = jnp.maximum((candidate[1] - candidate[0]) / steps, TINY)
+        lowest = jnp.rint(candidate[0] / scale)
+        return jnp.square(jnp.clip(jnp.rint(y / scale), lowest, lowest + steps) * scale - y).sum()
+
+    def improve(best: jax.Array, moves: jax.Array) -> tuple[jax.Array, None]:
+        candidates = jnp.where(moves[None], shares[:, None] * ends[None], best[None])
+        return candidates[jnp.argmin(lax.map(error, candidates))], None
+
+    return lax.scan(improve, ends, np.array([[1, 1], [1, 0], [0, 1]], bool))[0] * unit

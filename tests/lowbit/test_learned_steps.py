@@ -9,7 +9,8 @@ from flax import linen as nn
 from flax import nnx
 
 import qjax
-from tests.models.support import Net, assert_same_bits, calibrated, normal, relative_error
+from qjax.integer import learning
+from tests.models.support import Net, assert_same_bits, calibrated, normal
 
 X = normal(256, 16)
 
@@ -36,24 +37,21 @@ def test_int8_has_no_new_state():
     assert set(nnx.state(qjax.wrap(mlp(), "int8", X))["qjax"]) == {"ranges", "step"}
 
 
-def test_least_squares_ranges_beat_the_extremes():
-    model, plain = mlp(), {"format": "int2"}
-    errors = [
-        relative_error(calibrated(model, X, recipe=qjax.Recipe(rules=[rule]))(X), model(X))
-        for format in (plain, plain | {"learned": True})
-        for rule in [{"weights": format, "activations": format}]
-    ]
-    assert errors[1] < 0.9 * errors[0]
+def test_first_ranges_are_the_known_optima_for_a_normal_distribution():
+    # Max, "Quantizing for minimum distortion" (1960): steps of 1.224 for 3 levels, 0.335 for 16.
+    x = normal(2**17, 1)
+    np.testing.assert_allclose(learning.weight_range(x, 1), [[-1.224, 1.224]], rtol=0.06)
+    np.testing.assert_allclose(np.ptp(learning.activation_range(x, 4)) / 15, 0.335, rtol=0.06)
 
 
 def test_steps_alone_find_their_way_back_from_bad_values():
     model = mlp()
     wrapped, target = calibrated(model, X, recipe="w4a4"), model(X)
     best = float(jnp.mean((wrapped(X) - target) ** 2))
-    assert set(wrapped.qjax.learned) == {"a", "a:weights", "b:weights"}
+    assert set(wrapped.qjax.learned) == {"a", "a:kernel", "b:kernel"}
     for step in wrapped.qjax.learned.values():
-        step[...] -= 0.2
-    losses = train(wrapped, lambda m: jnp.mean((m(X) - target) ** 2), 200, qjax.nnx.LearnedStep)
+        step[...] -= 0.4
+    losses = train(wrapped, lambda m: jnp.mean((m(X) - target) ** 2), 500, qjax.nnx.LearnedStep)
     assert losses[0] > 10 * best
     assert losses[-1] < 1.3 * best
     qjax.calibrate(wrapped, [X])

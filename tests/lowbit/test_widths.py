@@ -31,11 +31,14 @@ def forward(m, x):
 
 
 def network():
-    rngs = nnx.Rngs(0)
+    def kernel(key, shape, dtype):  # Flax's own initializer compiles for each shape.
+        return jax.device_put(normal(*shape) / np.float32(np.prod(shape[:-1]) ** 0.5))
+
+    own = {"rngs": nnx.Rngs(0), "kernel_init": kernel}
     sizes = {"stem": (2, 8, 3), "point": (8, 8, 1), "side": (8, 4, 1), "last": (12, 8, 3)}
-    layers = {k: nnx.Conv(a, b, (n, n), rngs=rngs) for k, (a, b, n) in sizes.items()}
-    layers["depth"] = nnx.Conv(8, 8, (3, 3), feature_group_count=8, rngs=rngs)
-    layers |= {"norm": nnx.BatchNorm(8, rngs=rngs), "head": nnx.Linear(8, 3, rngs=rngs)}
+    layers = {k: nnx.Conv(a, b, (n, n), **own) for k, (a, b, n) in sizes.items()}
+    layers["depth"] = nnx.Conv(8, 8, (3, 3), feature_group_count=8, **own)
+    layers |= {"norm": nnx.BatchNorm(8, rngs=own["rngs"]), "head": nnx.Linear(8, 3, **own)}
     return shaken(Net(forward, **layers))
 
 
@@ -66,15 +69,9 @@ def test_rules_can_narrow_the_first_layer_the_output_and_other_ops():
     assert (read["stem"], read["point/add"], read["output"]) == ([3], [6, 6], [6])
 
 
-@pytest.mark.parametrize(
-    "rules",
-    [
-        [rule(4, learned=True)],
-        [rule(2, True, match="last"), rule(5, ops=["add", "pool", "table", "output"]), rule(3)],
-    ],
-)
-def test_narrow_models_ship_with_the_same_bits_and_no_wider_codes(rules, tmp_path):
-    recipe = qjax.Recipe(rules=rules)
+def test_narrow_models_ship_with_the_same_bits_and_no_wider_codes(tmp_path):
+    named = [rule(2, True, match="last"), rule(3, match="point"), rule(5, ops=["add", "output"])]
+    recipe = qjax.Recipe(rules=[*named, rule(4, learned=True)])
     wrapped, rng = calibrated(network(), X, recipe=recipe), np.random.default_rng(0)
     for step in wrapped.qjax.learned.values():
         step[...] = jax.numpy.asarray(rng.normal(0, 0.03, step.shape), np.float32)
