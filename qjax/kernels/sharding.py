@@ -1,5 +1,6 @@
 """What an array's type says of its devices."""
 
+import math
 from typing import Any
 
 import jax
@@ -30,13 +31,20 @@ def sharded_like(x: jax.Array, other: jax.Array) -> jax.Array:
 
 
 def reshaped(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """`x.reshape`, which under explicit sharding keeps a sharded batch axis and no other."""
+    """`x.reshape`, which under explicit sharding keeps its first sharded axis and no other."""
     sharding = jax.typeof(x).sharding
     if not any(sharding.spec):
         return x.reshape(shape)
     shape = jax.eval_shape(lambda: jnp.empty(x.shape).reshape(shape)).shape
-    pieces = len(x) // sharding.shard_shape(x.shape)[0]
-    spec = sharding.spec[:1] if shape and shape[0] % pieces == 0 else ()
+    # Attention puts an axis of length 1 before the batch.
+    axis = next(axis for axis, name in enumerate(sharding.spec) if name)
+    pieces = x.shape[axis] // sharding.shard_shape(x.shape)[axis]
+    places = [
+        (*[None] * place, sharding.spec[axis])
+        for place, size in enumerate(shape)
+        if math.prod(shape[:place]) == math.prod(x.shape[:axis]) and size % pieces == 0
+    ]
+    spec = places[0] if places else ()
     return jnp.reshape(x, shape, out_sharding=sharding.update(spec=jax.P(*spec)))
 
 
