@@ -36,6 +36,10 @@ def verify(
     Args:
       codes: for each input. If the batch size is free, any number of examples.
     """
+    if not isinstance(model, IntegerModel):
+        raise TypeError(
+            f"verify takes a model converted under an integer recipe; got {type(model).__name__}."
+        )
     return list(compare(model, codes, runtimes.installed() if using is None else using))
 
 

@@ -25,7 +25,8 @@ def constraints(op: type[ops.Op], suffix: str, target: str | None = None) -> lis
         return None
     if target is None:
         return [needs] if needs else []
-    return [c.needs for c in CONSTRAINTS if c.applies(op, target, suffix)]
+    found = [c for c in CONSTRAINTS if c.applies(op, target, suffix)]
+    return [c.needs for c in found] if all(c.holds for c in found) else None
 
 
 def markdown() -> str:

@@ -4,12 +4,16 @@ import jax
 import jax.numpy as jnp
 
 from qjax.kernels import int8
+from qjax.kernels.sharding import gathered
 
 MAX_TERMS = 2**14  # Of a product of two activations.
 
 
 def batched_matmul(a: jax.Array, b: jax.Array) -> jax.Array:
     """int8 [A, B, M, K] by [A, B, K, N], in int32."""
+    a, b = gathered(a, 2), gathered(b, 2)
+    if jax.typeof(a).sharding.spec[:2] != jax.typeof(b).sharding.spec[:2]:
+        a, b = gathered(a), gathered(b)
     return jax.vmap(jax.vmap(int8.matmul))(a, b)
 
 

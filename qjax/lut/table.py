@@ -173,7 +173,9 @@ def _look_up(entries: jax.Array, codes: jax.Array) -> jax.Array:
     if limits.bits == 8:
         return take(entries, index)
     wide = entries.astype(jnp.int32)
-    base, slope = take(wide, index >> 7), take(jnp.diff(wide), index >> 7)
+    both = take((wide[1:] << 16) | (wide[:-1] & 0xFFFF), index >> 7)  # One gather, not two.
+    base = (both << 16) >> 16
+    slope = (both >> 16) - base
     return (base + ((slope * (index & 127) + 64) >> 7)).astype(entries.dtype)
 
 

@@ -43,18 +43,20 @@ def find_softmax(equation: Equation) -> Softmax | None:
     """The softmax that ends in this quotient, if any."""
     if equation.name != "div" or not (exp := View.of(equation.inputs[0]).made_by("exp")):
         return None
-    if (axis := _reduced_axis(equation.inputs[1], "reduce_sum", equation.inputs[0])) is None:
+    if (summed := _summed_axis(equation.inputs[1], equation.inputs[0])) is None:
         return None
-    (x,) = exp.inputs
-    shift = View.of(x).made_by("sub")
-    if shift and _reduced_axis(shift.inputs[1], "reduce_max", shift.inputs[0]) == axis:
-        x = shift.inputs[0]
+    (axis, where), (x,) = summed, exp.inputs
+    # What is taken from a whole row changes nothing. Usually it is the row's maximum.
+    if (shift := View.of(x).made_by("sub")) and shift.inputs[0].shape == x.shape:
+        taken = View.of(shift.inputs[1]).source()
+        x = shift.inputs[0] if axis not in taken.sizes and taken.value.is_activation else x
     axes = [*range(len(x.shape) - 1)]
     axes.insert(axis, len(axes))
     found = Softmax(axis, View(x, tuple(axes)))
     while found.bias is None and _peel(found):
         pass
-    return found
+    conditions = {(mask.view.value, mask.hides) for mask in found.masks}
+    return found if conditions.issuperset((mask.view.value, mask.hides) for mask in where) else None
 
 
 def has_low_number(value: Value) -> bool:
@@ -80,25 +82,25 @@ def pointwise_root(value: Value) -> Value:
     return roots.pop() if len(roots) == 1 else value
 
 
-def _reduced_axis(statistic: Value, kind: str, x: Value) -> int | None:
-    """The axis, if `statistic` is that reduction of `x` along one, with that axis put back."""
-    view = View.of(statistic).source()
-    while (made := view.made_by("stop_gradient", "max")) and len(made.activations) == 1:
-        if any(not v.is_activation and _number(v) != -np.inf for v in made.inputs):
-            return None
-        view = view.operand(made.activations[0]).source()
-    if not (made := view.made_by(kind)) or len(made.params["axes"]) != 1:
+def _summed_axis(total: Value, x: Value) -> tuple[int, list[Mask]] | None:
+    """If `total` is the sum of each row of `x`: the axis, and the masks of the sum's `where`."""
+    view = View.of(total).source()
+    if not (made := view.made_by("reduce_sum")) or len(made.params["axes"]) != 1:
         return None
+    (terms,), (summed,), where = made.inputs, made.params["axes"], []
+    if (choice := View.of(terms).made_by("select_n")) and _number(choice.inputs[1]) == 0:
+        terms, where = choice.inputs[-1], [*_conditions(Mask(View.of(choice.inputs[0]), "zero"))]
     # Under vmap, the two can be different transposes of one value.
-    in_x, in_reduced = View.of(x).source(), View.of(made.inputs[0]).source()
-    (reduced,) = made.params["axes"]
-    if in_x.value is not in_reduced.value or in_x.sizes != View.of(x).sizes:
+    in_x, in_terms = View.of(x).source(), View.of(terms).source()
+    if in_x.value is not in_terms.value or in_x.sizes != View.of(x).sizes:
         return None
-    if made.inputs[0].shape[reduced] == 1:
-        return int(reduced) if made.inputs[0].shape == x.shape else None
-    places = dict(zip(in_reduced.sizes, in_x.sizes, strict=True))
-    back = [*view.axes[:reduced], places.get(reduced), *view.axes[reduced:]]
-    return back[reduced] if all(back[axis] == place for axis, place in places.items()) else None
+    if terms.shape[summed] == 1:
+        return (int(summed), where) if terms.shape == x.shape else None
+    places = dict(zip(in_terms.sizes, in_x.sizes, strict=True))
+    if summed not in places:
+        return None
+    back = [*view.axes[:summed], places[summed], *view.axes[summed:]]
+    return (back[summed], where) if all(back[a] == place for a, place in places.items()) else None
 
 
 def _peel(found: Softmax) -> bool:

@@ -83,7 +83,9 @@ class _Probe:
                 break
             if equation.name == "reduce_sum":
                 return tuple(sorted(map(int, equation.params["axes"])))
-            if equation.name not in (*_FUNCTIONS, *_MOVES) and not is_identity(equation):
+            if equation.name not in (*_FUNCTIONS, *_MOVES, "select_n") and not is_identity(
+                equation
+            ):
                 break
             value = equation.activations[0]
         raise _NoNorm
@@ -120,6 +122,8 @@ class _Probe:
         elif equation.name in _MOVES and first.shape != self.x.shape:
             same = math.prod(first.shape) == math.prod(value.shape) and value.shape != self.x.shape
             return self(first) if same else self.spread(first)
+        elif equation.name == "select_n" and not first.is_activation:  # As in `jnp.var`.
+            return self(equation.inputs[1 + int(self(first).item())])
         elif equation.name == "integer_pow":
             return self(first) ** float(equation.params["y"])
         elif equation.name in _FUNCTIONS:

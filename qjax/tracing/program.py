@@ -81,7 +81,7 @@ def trace(function: Callable[..., Any], state: Sequence[Any], inputs: Sequence[A
         value.is_activation = index >= len(state)
         value.leaves = frozenset(() if value.is_activation else (index,))
     equations: list[Equation] = []
-    outputs = _flatten(jaxpr, arguments, equations, None)
+    outputs = _flatten(jaxpr, arguments, equations, None, arguments[len(state) :][:1])
     result = jax.tree.unflatten(jax.tree.structure(shapes), outputs)
     return Program(arguments[: len(state)], arguments[len(state) :], equations, result)
 
@@ -123,9 +123,13 @@ def _value(var: Any, **fields: Any) -> Value:
 
 
 def _flatten(
-    closed: Any, arguments: Sequence[Value], equations: list[Equation], call_site: Any
+    closed: Any,
+    arguments: Sequence[Value],
+    equations: list[Equation],
+    call_site: Any,
+    anchor: Sequence[Value] = (),
 ) -> list[Value]:
-    """Appends the equations of a jaxpr and returns its outputs."""
+    """Appends the equations of a jaxpr and returns its outputs. `anchor` is the first input."""
     jaxpr, constants = nesting.opened(closed)
     values = dict(zip(jaxpr.invars, arguments, strict=True))
     for var, constant in zip(jaxpr.constvars, constants, strict=True):
@@ -138,11 +142,16 @@ def _flatten(
     for original in jaxpr.eqns:
         inputs = tuple(read(original.invars))
         traceback = call_site or original.source_info.traceback
+        if anchor and original.primitive.name == "dot_general" and _is_first_state(*inputs):
+            tied = _flatten(
+                scans.tie(inputs[0], *anchor), [inputs[0], *anchor], equations, traceback
+            )
+            inputs = (*tied, inputs[1])
         if original.primitive.name in nesting.GROUPING:
             inner = original.params[nesting.GROUPING[original.primitive.name]]
             # JAX traces its own functions once, so their equations point at the first caller.
             cached = source.is_library_function(nesting.opened(inner)[0])
-            outputs = _flatten(inner, inputs, equations, traceback if cached else call_site)
+            outputs = _flatten(inner, inputs, equations, traceback if cached else call_site, anchor)
         elif original.primitive.name == "scan" and any(v.is_activation for v in inputs):
             marks = [value.is_activation for value in inputs]
             copies = scans.unrolled(original, marks, _growing(original, marks))
@@ -152,6 +161,14 @@ def _flatten(
             outputs = list(equations[-1].outputs)
         values.update(zip(original.outvars, outputs, strict=True))
     return list(read(jaxpr.outvars))
+
+
+def _is_first_state(x: Value, weights: Value) -> bool:
+    """Whether zeros meet weights, as in the first call of a recurrent cell outside a scan."""
+    while x.producer and x.producer.name in ("broadcast_in_dim", "convert_element_type"):
+        x = x.producer.inputs[0]
+    is_known = x.literal is not None and not isinstance(x.literal, jax.core.Tracer)
+    return bool(weights.leaves) and is_known and not np.any(x.literal)
 
 
 def _growing(scan: core.JaxprEqn, activations: list[bool]) -> list[bool]:

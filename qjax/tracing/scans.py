@@ -41,8 +41,7 @@ def unrolled(scan: core.JaxprEqn, activations: list[bool], grows: list[bool]) ->
                     x for x, on in zip((*constants, *carry, *rows), activations, strict=True) if on
                 )
                 carry = [
-                    lax.optimization_barrier((x, anchor))[0] if grown else x
-                    for x, grown in zip(carry, grows, strict=True)
+                    _tied(x, anchor) if grown else x for x, grown in zip(carry, grows, strict=True)
                 ]
             results = step(*constants, *carry, *rows)
             carry = results[: len(carry)]
@@ -51,6 +50,17 @@ def unrolled(scan: core.JaxprEqn, activations: list[bool], grows: list[bool]) ->
         return [*carry, *map(jnp.stack, zip(*outputs, strict=True))]
 
     return jax.make_jaxpr(run)(*(var.aval for var in scan.invars))
+
+
+def tie(constant: Any, anchor: Any) -> Any:
+    """A jaxpr that makes an activation of a constant, so that it can follow the batch size."""
+    return jax.make_jaxpr(_tied)(
+        *(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (constant, anchor))
+    )
+
+
+def _tied(constant: jax.Array, anchor: jax.Array) -> jax.Array:
+    return lax.optimization_barrier((constant, anchor))[0]
 
 
 def size(closed: Any) -> int:

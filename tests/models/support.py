@@ -72,11 +72,6 @@ def assert_runtimes_agree(model, *codes, imported=False):
         or not qjax.files.inexact(model, runtime.suffix)
     ]
     results = qjax.verify(model, *codes, using=using)
-    # A format may refuse an op by name. Those that hold every op may not.
-    lacking = {r.name for r in using if r.suffix not in (".tflite", ".mlir")}
-    results = [
-        r for r in results if not (r.runtime in lacking and "cannot write" in (r.error or ""))
-    ]
     assert [result for result in results if result.differing or not result.compared] == []
 
 

@@ -75,6 +75,7 @@ def test_other_methods_do_not_run_in_float_unnoticed():
         ),
         (lambda m: qjax.calibrate(m, [X * np.nan]), "no finite value in 'input'"),
         (lambda m: qjax.convert(dense()), "that qjax.wrap returned"),
+        (lambda m: qjax.verify(m, X), "converted under an integer recipe"),
         (lambda m: qjax.convert(m).run(X), "takes int8 codes"),
         (lambda m: qjax.convert(m)(X, X), "arranged as"),
         (lambda m: qjax.convert(m)(X[:, :5]), "only the batch size may differ"),

@@ -20,6 +20,8 @@ from tests.models.support import (
     shaken,
 )
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 def linear(kernel, bias=None):
     layer = nnx.Linear(*kernel.shape, use_bias=bias is not None, rngs=nnx.Rngs(0))

@@ -8,6 +8,7 @@ from flax import nnx
 
 from tests.models.support import Net, assert_ships, normal, op_names, shaken
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 IMAGES, SIGNALS = normal(3, 9, 10, 8), normal(3, 21, 8)
 
 

@@ -36,6 +36,21 @@ class _AlignedBuffer(schema.BufferT):
         return super().Pack(builder)
 
 
+class _SharingBuilder(flatbuffers.Builder):
+    """Writes equal shapes, scales and zero points once. They can outweigh a small model."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self._vectors: dict[tuple[str, bytes], int] = {}
+
+    def CreateNumpyVector(self, x: np.ndarray) -> int:
+        if x.dtype == np.uint8:  # A buffer, which is aligned and shared already.
+            return super().CreateNumpyVector(x)
+        if (key := (x.dtype.str, x.tobytes())) not in self._vectors:
+            self._vectors[key] = super().CreateNumpyVector(x)
+        return self._vectors[key]
+
+
 class Writer:
     def __init__(self) -> None:
         self._tensors: list[schema.TensorT] = []
@@ -55,10 +70,11 @@ class Writer:
     ) -> int:
         """Adds a tensor. `signature` is its shape with -1 for the sizes that follow the batch."""
         tensor = schema.TensorT()
-        tensor.name, tensor.shape = name, list(shape)
+        tensor.name, tensor.shape = name, np.array(shape, np.int32)
         tensor.type = getattr(schema.TensorType, dtype.upper())
         tensor.hasRank = True
-        tensor.shapeSignature = list(signature) if signature and -1 in signature else None
+        if signature and -1 in signature:
+            tensor.shapeSignature = np.array(signature, np.int32)
         if scales is not None:
             tensor.quantization = fields = schema.QuantizationParametersT()
             fields.scale = np.asarray(scales.scale, np.float32).ravel()
@@ -136,7 +152,7 @@ class Writer:
             buffers=self._buffers,
             signatureDefs=[signature],
         )
-        builder = flatbuffers.Builder(size + 2**20)
+        builder = _SharingBuilder(size + 2**20)
         builder.Finish(model.Pack(builder), b"TFL3")
         return builder.Output()
 

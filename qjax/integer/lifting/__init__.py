@@ -38,6 +38,7 @@ _RULES: dict[str, Callable[[Builder, Equation], None]] = {
     **dict.fromkeys(("split", "unstack"), moves.split),
     **dict.fromkeys(("concatenate", "stack"), moves.concatenate),
     **dict.fromkeys(("broadcast_in_dim", "tile"), moves.repeat),
+    **dict.fromkeys(("lt", "le", "gt", "ge", "eq", "ne"), lookups.compare),
     "transpose": moves.transpose,
     "rev": moves.reverse,
     "slice": moves.static_slice,

@@ -18,7 +18,7 @@ def recognize(equation: Equation) -> Pattern | None:
     if equation.name != "select_n" or not equation.inputs[0].is_activation:
         return None
     condition = View.of(equation.inputs[0]).source()
-    if condition.value is equation.inputs[0]:
+    if condition.sizes == View.of(equation.inputs[0]).sizes or len(equation.activations) == 1:
         return None
     return Pattern([condition.value, *equation.inputs[1:]], select)
 

@@ -124,10 +124,14 @@ def repeat(builder: Builder, equation: Equation) -> None:
     sizes = dict(zip(axes, x.shape, strict=True))
     shape: Shape = tuple(sizes.get(axis, 1) for axis in range(len(y.shape)))
     tensor = builder.emit_all(layout.reshape(x.shape, shape), *builder.begin(x))
+    builder.end(y, tiled(builder, tensor, shape, y.shape))
+
+
+def tiled(builder: Builder, tensor: str, shape: Shape, wanted: Shape) -> str:
     for axis in reversed(range(len(shape))):
-        if (copies := y.shape[axis] // shape[axis]) > 1:
+        if (copies := wanted[axis] // shape[axis]) > 1:
             tensor = builder.emit(ops.Concat(axis), *[tensor] * copies)
-    builder.end(y, tensor)
+    return tensor
 
 
 def _move(

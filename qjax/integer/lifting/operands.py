@@ -10,6 +10,7 @@ from qjax.integer import ops
 from qjax.integer.lifting import layout
 from qjax.integer.lifting.builder import Builder, Resolve
 from qjax.tracing.constants import compact, fixed_value
+from qjax.tracing.pointwise import Chain
 from qjax.tracing.program import Equation, Value
 from qjax.tracing.views import View
 
@@ -43,17 +44,19 @@ def beside(builder: Builder, value: Value, anchor: Value) -> str:
     shape, columns = value.shape, math.prod(value.shape[1:])
     rows = shape[0] if anchor.shape[:1] == shape[:1] else 1
     corner = [(0, rows if axis == 0 else 1, 1) for axis in range(len(anchor.shape))]
-    zeros = [
-        *layout.crop(anchor.shape, corner),
-        ops.Reshape((rows, 1)),
-        ops.Pad(((0, shape[0] - rows), (columns, 0))),
-        ops.Slice(((None, None, 1), (None, columns, 1))),
-        ops.Reshape(shape),
-    ]
-    tensor = builder.emit_all(zeros, builder.tensors[anchor])
+    column = [*layout.crop(anchor.shape, corner), ops.Reshape((rows, 1))]
+    tensor = builder.emit_all(column, builder.tensors[anchor])
+    # On the anchor's grid, zeros could leave the next layer's bias too few steps.
+    tensor = builder.emit_table(Chain(anchor, anchor), tensor, _zeros)
+    grown = [ops.Pad(((0, shape[0] - rows), (0, columns - 1))), ops.Reshape(shape)]
+    tensor = builder.emit_all(grown, tensor)
     if (array := fixed_value(value)) is not None and not array.any():
         return tensor
     return builder.emit(ops.Add(), tensor, constant(builder, View.of(value), len(shape), tensor))
+
+
+def _zeros(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    return jnp.zeros_like(x)
 
 
 def barrier(builder: Builder, equation: Equation) -> None:

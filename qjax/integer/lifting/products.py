@@ -1,13 +1,14 @@
 """Rules for convolutions and matmuls."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 
 from qjax.integer import ops
-from qjax.integer.lifting import layout
+from qjax.integer.lifting import layout, operands
 from qjax.integer.lifting.builder import Builder, Resolve, unsupported
 from qjax.integer.lifting.epilogue import (
     Epilogue,
@@ -16,6 +17,7 @@ from qjax.integer.lifting.epilogue import (
 from qjax.kernels.int16 import MAX_TERMS
 from qjax.kernels.windows import Window
 from qjax.tracing.program import Equation, Value
+from qjax.tracing.views import View
 
 
 def conv(builder: Builder, equation: Equation) -> None:
@@ -50,10 +52,8 @@ def conv(builder: Builder, equation: Equation) -> None:
 
 def dot(builder: Builder, equation: Equation) -> None:
     (y,), (summed, batched) = equation.outputs, equation.params["dimension_numbers"]
-    if len(equation.activations) == 2:
+    if len(equation.activations) == 2 or batched[0]:
         return _matmul(builder, equation)
-    if batched[0]:
-        raise unsupported(equation, "its weights have a batch axis")
     side = 0 if equation.inputs[0].is_activation else 1
     x, kernel = equation.inputs[side], equation.inputs[1 - side]
     rows = [axis for axis in range(len(x.shape)) if axis not in summed[side]]
@@ -69,13 +69,17 @@ def dot(builder: Builder, equation: Equation) -> None:
 
 
 def _matmul(builder: Builder, equation: Equation) -> None:
+    """Of two activations. A constant with a batch axis, such as a learned query, counts as one."""
     (y,), (summed, batched) = equation.outputs, equation.params["dimension_numbers"]
-    tensors, shapes = builder.begin(*equation.inputs), []
+    (first, *_), tensors, shapes = builder.begin(*equation.activations), [], []
     for side, x in enumerate(equation.inputs):
+        whole = functools.partial(jnp.broadcast_to, shape=x.shape)
+        tensor = builder.tensors.get(x)
+        tensor = tensor or operands.constant(builder, View.of(x), len(x.shape), first, whole)
         free = [axis for axis in range(len(x.shape)) if axis not in (*summed[side], *batched[side])]
         matrix = [summed[side], free] if side else [free, summed[side]]
         groups = [batched[side][:1], batched[side][1:], *matrix]
-        tensors[side] = builder.emit_all(layout.merge_axes(x.shape, groups), tensors[side])
+        tensors.append(builder.emit_all(layout.merge_axes(x.shape, groups), tensor))
         shapes.append(layout.merged_shape(x.shape, groups))
     if shapes[0][3] > MAX_TERMS:
         raise unsupported(equation, f"it sums more than {MAX_TERMS:,} products of activations")

@@ -46,7 +46,7 @@ def assign_widths(builder: Builder, graph: Graph) -> dict[str, Width]:
     for port in graph.outputs:
         width = recipe.input_width("output", "output")
         asked[groups.of(port.name)].append(width if width.bits <= 8 else Width())
-    for name in builder.lookups:
+    for name in builder.lookups.keys() - builder.flags:
         asked[groups.of(name)] = [Width(recipe.weight_width(name, "embedding").bits)]
     widths = {
         name: max(asked[groups.of(name)], default=Width()) if bits <= 8 else Width(bits)

@@ -79,20 +79,28 @@ class Steps:
         entries = np.rint(function(np.linspace(-1, 1, 513)) / UNIT).clip(-32767, 32767)
         return self.add(Table16(), x, scale=scale, constants={"entries": entries.astype(np.int16)})
 
-    def roughly_divided(self, x: Part, terms: Part, length: int, power: float) -> Part:
-        """`x * ROUGH / sum(terms)^power`, or less. No table can follow that to its first entry."""
-        limit = int(power_of_two(length))
-        factor = self._inverse(terms, length, power, ROUGH, limit / 256, limit)
-        return self.add(Mul16(), x, factor, scale=UNIT)
+    def roughly_divided(self, x: Part, length: int, degree: int) -> Part:
+        """`x`, with the sum of each row's `x^degree` brought to under 1, but not far under.
 
-    def divided(self, x: Part, terms: Part, length: int, power: float, least: float) -> Part:
-        """`x / sum(terms)^power` on the output's grid, for a sum from `least` to 1."""
-        factor = self._inverse(terms, length, power, 1, least, 1)
+        A table spans sums that differ 256-fold. A first round only tames the fullest of long rows.
+        """
+        most = int(power_of_two(length))
+        rounds = [(most, most / 256), (most // 256, 1)] if most > 512 else [(most, 1)]
+        for before, after in rounds:
+            gain = ROUGH * after ** (1 / degree)
+            factor = self._inverse(x, length, degree, gain, before / 256, before)
+            x = self.add(Mul16(), x, factor, scale=UNIT)
+        return x
+
+    def divided(self, x: Part, length: int, degree: int, least: float) -> Part:
+        """`x / sum(x^degree)^(1 / degree)` on the output's grid, for a sum from `least` to 1."""
+        factor = self._inverse(x, length, degree, 1, least, 1)
         return self.add(Mul16(), x, factor, scale=self._output.scale)
 
     def _inverse(
-        self, terms: Part, length: int, power: float, gain: float, least: float, most: int
+        self, x: Part, length: int, degree: int, gain: float, least: float, most: int
     ) -> Part:
+        terms, power = x if degree == 1 else self.add(Mul16(), x, x, scale=UNIT), 1 / degree
         ceiling = power_of_two(gain / least**power)
         return self.table(
             self._sum(terms, length, 1 / most, most * UNIT),

@@ -51,8 +51,8 @@ class Normalize(Composite):
             2.0**-7 * UNIT / x.grid.scale,
         )
         x = steps.add(Mul16(), x, gain, scale=UNIT)
-        x = steps.roughly_divided(x, steps.add(Mul16(), x, x, scale=UNIT), length, 0.5)
-        x = steps.divided(x, steps.add(Mul16(), x, x, scale=UNIT), length, 0.5, 1 / 128)
+        x = steps.roughly_divided(x, length, 2)
+        x = steps.divided(x, length, 2, 1 / 128)
         if extra:
             whole = (None, None, 1)
             steps.add(Slice((whole, whole, (None, self.length, 1), whole)), x)
@@ -93,5 +93,5 @@ class MaskedSoftmax(Composite):
         x = steps.rows(x, self.length)
         x = steps.add(Add16(subtract=True), x, steps.largest(x, self.length), scale=fine)
         x = steps.table(x, lambda share: np.exp(share.clip(max=0) * fine / UNIT * self.beta), UNIT)
-        x = steps.roughly_divided(x, x, self.length, 1)
-        steps.divided(x, x, self.length, 1, min(1 / 2, 128 / power_of_two(self.length)))
+        x = steps.roughly_divided(x, self.length, 1)
+        steps.divided(x, self.length, 1, 1 / 4)
