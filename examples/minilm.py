@@ -120,7 +120,7 @@ def run(recipe: str, calibration: list[Text], held_out: list[Text], out: pathlib
     differing = int(np.sum(wrapped != results[: len(wrapped)]))
     print(f"{'wrapped, JAX':20} {differing} of {wrapped.size:,} outputs differ.")
     codes = imodel.quantize_inputs(*(x[:2] for x in held_out[0]))
-    for result in qjax.verify(imodel, *codes, using=runtimes.installed()):
+    for result in qjax.verify(imodel, *codes, using=runtimes.installed(".tflite")):
         outcome = f"{result.differing} of {result.compared:,} outputs differ."
         print(f"{result.runtime:20} {result.error or outcome}")
         differing += result.differing

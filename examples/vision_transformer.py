@@ -20,7 +20,7 @@ from examples.datasets import Dataset, fashion_mnist
 from examples.shipping import run_everywhere
 
 BATCH = 100
-CHECKED = 200  # How many test images each outside runtime gets.
+CHECKED = 100  # How many test images each outside runtime gets.
 
 
 class Block(nnx.Module):

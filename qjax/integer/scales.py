@@ -18,7 +18,7 @@ from qjax.numerics.exact import ceil_power_of_two, divide
 _UNUSED_SCALE = 2.0**-16
 # Products of scales must stay normal float32 numbers.
 _MIN_SCALE = 2.0**-100
-_WIDE_UNUSED_SCALE, _WIDE_MIN_SCALE = 2.0**-24, 2.0**-48
+_WIDE_UNUSED_SCALE = 2.0**-24
 # An int16 grid can afford room for values beyond those that calibration saw.
 _WIDE_HEADROOM = 1.25
 
@@ -136,9 +136,9 @@ def _cover(ranges: Sequence[jax.Array], bits: int) -> tuple[jax.Array, jax.Array
 @jax.jit
 def _cover_wide(ranges: Sequence[jax.Array]) -> jax.Array:
     if not ranges:
-        return jnp.float32(_WIDE_MIN_SCALE)
+        return jnp.float32(_MIN_SCALE)
     largest = jnp.abs(jnp.array(ranges)).max()
-    scale = ceil_power_of_two(jnp.maximum(largest * (_WIDE_HEADROOM / 2**15), _WIDE_MIN_SCALE))
+    scale = ceil_power_of_two(jnp.maximum(largest * (_WIDE_HEADROOM / 2**15), _MIN_SCALE))
     return jnp.where((largest > 0) & (largest < jnp.inf), scale, _WIDE_UNUSED_SCALE)
 
 

@@ -44,7 +44,7 @@ def shifted_matmul(a: jax.Array, b: jax.Array, shift: jax.Array) -> jax.Array:
     # The sum is high * 2^16 + rest. Bits below the one that rounds can go first.
     early = shift - 1 - jnp.minimum(shift - 1, 14)
     dropped = jnp.minimum(early, 16)
-    limit = (1 << (14 + dropped)) - 1
+    limit = 1 << (14 + dropped)
     total = (jnp.clip(high, ~limit, limit) << (16 - dropped)) + (rest >> dropped)
     return ((total >> (shift - 1 - dropped)) + 1) >> 1
 

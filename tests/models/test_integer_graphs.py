@@ -61,10 +61,11 @@ def test_a_wide_blur_keeps_its_gain(side, tmp_path):
     assert_ships(blur, tmp_path, x, tolerance=0.006)
 
 
+@pytest.mark.parametrize("recipe", ["int8", "int16x8"])
 @pytest.mark.parametrize("magnitude", [1e-18, 1e15])
-def test_tiny_and_huge_activations_keep_their_precision(magnitude, tmp_path):
+def test_tiny_and_huge_activations_keep_their_precision(magnitude, recipe, tmp_path):
     model = Net(lambda m, x: x + m.a(x), a=linear(normal(6, 6)))
-    assert_ships(model, tmp_path, magnitude * normal(20, 6), tolerance=0.03)
+    assert_ships(model, tmp_path, magnitude * normal(20, 6), recipe=recipe, tolerance=0.03)
 
 
 @pytest.mark.parametrize(

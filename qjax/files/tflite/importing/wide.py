@@ -93,6 +93,7 @@ def table(context: Context, operator: Operator) -> None:
     (y,), (x, steps) = operator.outputs, spelling(context.producers, operator)
     if x is None:
         raise UnsupportedOpError("it does not end a function of one int16 tensor")
+    context.file.spend(len(_CODES) // 2)
     known: dict[Any, np.ndarray] = {x: _CODES}
     for step in steps:
         inputs = [known[t] if t in known else _small(context, t, step) for t in step.inputs]
