@@ -22,7 +22,7 @@ class Statistics(NamedTuple):
     weighted: jax.Array  # The upper half of x'x, times how much the row matters.
     plain: jax.Array  # The upper half of x'x.
     missing: jax.Array  # x' times what the output lacks of the float model's.
-    rows: jax.Array
+    rows: jax.Array  # How many matter at all.
 
 
 def no_statistics(layout: Layout) -> Statistics:
@@ -47,11 +47,12 @@ def add_batch(
     missing = (exact - x) @ weight.mT
     if residuals:
         missing += layout.outputs(jnp.subtract(*residuals), operands[1])
+    weighted = x if importance is None else x * importance[..., None]
     return Statistics(
-        added(total.weighted, x, x if importance is None else x * importance[..., None]),
+        added(total.weighted, x, weighted),
         added(total.plain, x, x),
         total.missing + x.mT @ jnp.where(matches[..., None], missing, 0),
-        total.rows + (x != 0).any(-1).sum(-1, dtype=jnp.float32),
+        total.rows + (weighted != 0).any(-1).sum(-1, dtype=jnp.float32),
     )
 
 

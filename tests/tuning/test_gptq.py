@@ -9,7 +9,6 @@ from flax import nnx
 from jax import lax
 
 import qjax
-from examples.language_models import Gpt2
 from qjax.errors import NotCalibratedError, RecipeError
 
 
@@ -49,19 +48,36 @@ def dense(w, x):
     return x @ w
 
 
-def test_a_language_model_with_a_tied_head():
-    config = {"n_embd": 16, "n_head": 2, "n_layer": 1, "n_positions": 32, "vocab_size": 40}
-    model = nnx.eval_shape(lambda: Gpt2(config | {"layer_norm_epsilon": 1e-5}, nnx.Rngs(0)))
+class Block(nnx.Module):
+    def __init__(self, rngs):
+        self.norm, self.linear = nnx.LayerNorm(16, rngs=rngs), nnx.Linear(16, 16, rngs=rngs)
+
+    def __call__(self, x):
+        return x + self.linear(self.norm(x))
+
+
+class Predictor(nnx.Module):
+    def __init__(self, rngs):
+        self.embed, self.norm = nnx.Embed(40, 16, rngs=rngs), nnx.RMSNorm(16, rngs=rngs)
+        self.blocks = nnx.vmap(lambda key: Block(nnx.Rngs(key)))(jax.random.split(rngs(), 2))
+
+    def __call__(self, tokens):
+        run = nnx.scan(lambda x, block: block(x), out_axes=nnx.Carry)
+        return self.embed.attend(self.norm(run(self.embed(tokens), self.blocks)))
+
+
+def test_a_scanned_language_model_with_a_tied_head():
+    model = nnx.eval_shape(lambda: Predictor(nnx.Rngs(0)))
     for seed, (path, variable) in enumerate(nnx.to_flat_state(nnx.state(model))):
         value = normal(seed, *variable.shape)
         variable.set_value(jnp.asarray(np.exp(value / 2) if path[-1] == "scale" else value / 4))
     before = jax.tree.map(np.array, nnx.state(model))
-    tokens, *batches = np.random.default_rng(0).integers(40, size=(3, 16, 32), dtype=np.int32)
+    tokens, *batches = np.random.default_rng(0).integers(40, size=(3, 128), dtype=np.int32)
     fitted, nearest = (qjax.wrap(model, recipe(how), tokens) for how in ("gptq", "nearest"))
     with pytest.raises(NotCalibratedError):
         fitted(tokens)
     qjax.calibrate(fitted, iter(batches))
-    exact = jax.nn.log_softmax(nnx.jit(Gpt2.__call__)(model, tokens))
+    exact = jax.nn.log_softmax(nnx.jit(Predictor.__call__)(model, tokens))
 
     def divergence(logits):
         return (np.exp(exact) * (exact - jax.nn.log_softmax(logits))).sum(-1).mean()
@@ -69,9 +85,7 @@ def test_a_language_model_with_a_tied_head():
     assert divergence(fitted(tokens)) < 0.6 * divergence(nearest(tokens))
     np.testing.assert_allclose(qjax.convert(fitted)(tokens), fitted(tokens), atol=1e-4)
     # The norms in the block take factors. The last one's result is left as it is.
-    assert not np.allclose(
-        fitted.blocks[0].mlp_norm.scale[...], model.blocks[0].mlp_norm.scale[...]
-    )
+    assert not np.allclose(fitted.blocks.norm.scale[...], model.blocks.norm.scale[...])
     np.testing.assert_array_equal(fitted.norm.scale[...], model.norm.scale[...])
     jax.tree.map(np.testing.assert_array_equal, before, nnx.state(model))
 
