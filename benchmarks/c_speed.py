@@ -2,7 +2,8 @@
 
 python -m benchmarks.c_speed [FILE ...]
 
-Without files it measures the demo's CNN and ResNet-18. A .tflite file goes to tflite-micro as is.
+Without files it measures the demo's CNN, ResNet-18 and the vision transformer. A .tflite file goes
+to tflite-micro as is.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import re
 import tempfile
 
 import numpy as np
+from examples.vision_transformer import VisionTransformer
 from flax import nnx
 from tflite_micro.python.tflite_micro.runtime import Interpreter
 
@@ -21,15 +23,16 @@ from examples.demo import ResidualCnn
 from examples.resnet18 import ResNet18
 from qjax.integer.model import IntegerModel
 from qjax.runtimes.c import open_c, read_header
+from qjax.verification import random_codes, run_in_jax
 
 LEVELS = ("-O2", "-Os")
 
 
-def converted(model: nnx.Module, *shape: int) -> IntegerModel:
+def converted(model: nnx.Module, *shape: int, recipe: str = "int8") -> IntegerModel:
     """With its initial weights: neither time nor memory depends on their values."""
     x = np.random.default_rng(0).normal(size=(1, *shape)).astype(np.float32)
     model.eval()
-    wrapped = qjax.wrap(model, "int8", x)
+    wrapped = qjax.wrap(model, recipe, x)
     qjax.calibrate(wrapped, [x])
     return qjax.convert(wrapped)
 
@@ -56,17 +59,19 @@ def measure(
         qjax.export(model, file := folder / "model.tflite")
     qjax.export(model, source := folder / "model.c")
     micro = Interpreter.from_file(str(file), arena_size=2**26)
-    codes = np.random.default_rng(0).integers(-128, 128, model.graph.inputs[0].shape, np.int8)
+    codes = random_codes(model, 1)
 
     def run_micro() -> np.ndarray:
-        micro.set_input(codes, 0)
+        for position, x in enumerate(codes):
+            micro.set_input(x, position)
         micro.invoke()
         return micro.get_output(0)
 
     runs = {level: open_c(source, [level]) for level in LEVELS}
-    if not all(np.array_equal(run(codes)[0], model.run(codes)) for run in runs.values()):
+    expected = run_in_jax(model, codes)[0]
+    if not all(np.array_equal(run(*codes)[0], expected) for run in runs.values()):
         raise SystemExit(f"The C for {name} differs from JAX.")
-    candidates = {level: lambda run=run: run(codes) for level, run in runs.items()}
+    candidates = {level: lambda run=run: run(*codes) for level, run in runs.items()}
     seconds = median_seconds({"micro": run_micro, **candidates}, rounds=5, min_sample=0.05)
     theirs, ours = arena_use(micro), read_header(source.with_suffix(".h")).arena_bytes
     times = (f"{seconds[k] * 1e3:.3g} ms, {seconds['micro'] / seconds[k]:.1f}x" for k in LEVELS)
@@ -81,6 +86,11 @@ def main() -> None:
     models = [(file.stem, qjax.load(file), file) for file in parser.parse_args().files] or [
         ("demo CNN", converted(ResidualCnn(28, nnx.Rngs(0)), 28, 28, 1), None),
         ("ResNet-18", converted(ResNet18(nnx.Rngs(0)), 224, 224, 3), None),
+        *(
+            (f"vision transformer, `{recipe}`", converted(vit, 28, 28, 1, recipe=recipe), None)
+            for vit in [VisionTransformer(28, 64, 4, nnx.Rngs(0))]
+            for recipe in ("int8", "int16x8")
+        ),
     ]
     print("| model | tflite-micro | C, -O2 | C, -Os | its arena (tensors alone) | C's arena |")
     print("|---|---|---|---|---|---|")

@@ -1,9 +1,17 @@
-"""Windows that formats write in a special way."""
+"""What several formats need to know of a window."""
 
 import numpy as np
 
+from qjax.integer import ops
 from qjax.integer.graph import Shape
 from qjax.kernels.windows import Window
+
+
+def as_convolution(op: ops.Conv | ops.ScaledSum, weights: np.ndarray) -> np.ndarray:
+    """The weights as HWIO."""
+    if isinstance(op, ops.ScaledSum):
+        return np.broadcast_to(weights, (*op.window.size, 1, len(weights)))
+    return weights
 
 
 def reduced_axes(window: Window, shape: Shape) -> tuple[int, ...] | None:

@@ -77,6 +77,7 @@ def test_an_index_without_a_row_gets_the_nearest(tmp_path):
     model = wide_cases.lookup((4,), 3)
     (rows,) = sanitized(model, tmp_path)(np.int32([-(2**31), -1, make.ROWS, 2**31 - 1]))
     np.testing.assert_array_equal(rows, model.constants["layer:codes"][[0, 0, -1, -1]])
+    assert f"#define NET_INPUT_0_ROWS {make.ROWS}\n" in (tmp_path / "net.h").read_text()
 
 
 def test_equal_constants_are_stored_once(tmp_path):

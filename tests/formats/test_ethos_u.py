@@ -138,7 +138,10 @@ def test_vela_agrees_on_both_sides_of_every_limit(target, suffix, tmp_path):
     found = {name: ethos_u.fallbacks(model, target, suffix) for name, model in models.items()}
     paths = [tmp_path / f"{name}{suffix}" for name in models]
     for (name, model), path in zip(models.items(), paths, strict=True):
-        qjax.export(model, path, target=None if found[name] else target)
+        if found[name]:
+            qjax.export(ethos_u.adapted(model, target, suffix), path)
+        else:
+            qjax.export(model, path, target=target)
     verdicts = zip(models, vela.complaints(paths, target), strict=True)
     assert {name: said for name, said in verdicts if bool(said) != bool(found[name])} == {}
 
@@ -227,7 +230,7 @@ def test_the_error_names_the_op_the_cause_and_the_way_out(tmp_path):
         qjax.export(table(SHUFFLED), tmp_path / "model.tflite", target="ethos-u55")
     tables = op_cases.side_by_side(dict.fromkeys("abcdef", wide_cases.table()))
     with pytest.raises(
-        qjax.UnsupportedOpError, match=r"instead\. The same for 'b/layer', .*2 more\.$"
+        qjax.UnsupportedOpError, match=r"instead\. The same for 'b/layer', .*2 more\.\n.*adapted"
     ):
         qjax.export(tables, tmp_path / "model.tflite", target="ethos-u55")
     with pytest.raises(ValueError, match="ethos-u55"):

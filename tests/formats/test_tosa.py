@@ -55,6 +55,10 @@ def assert_exact(model, folder, *codes):
     expected = np.asarray(model.run(*codes))
     assert len(np.unique(expected)) > min(expected.size // 4, 2)
     np.testing.assert_array_equal(run(model, folder, *codes), expected, strict=True)
+    (for_npus := folder / "npu.tosa").write_bytes(
+        tosa.encode(model, "", double_round=True)[".tosa"]
+    )
+    np.testing.assert_array_equal(REFERENCE.open(for_npus)(*codes)[0], expected, strict=True)
     assert tosa.inexact(model) == {}
 
 

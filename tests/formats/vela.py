@@ -35,8 +35,8 @@ def _compile(main, path, target):
                 sys.stdout.flush()
                 os._exit(status)
         status, said = os.waitpid(child, 0)[1], log.read_text()
-    if status == 0 and "CPU operators = 0 " in said:
-        return ""
+        if status == 0 and _is_one_npu_program(*pathlib.Path(folder).glob("*_vela.*")):
+            return ""
     return " ".join(
         [
             f"Status {status}.",
@@ -45,7 +45,18 @@ def _compile(main, path, target):
     )
 
 
+def _is_one_npu_program(output):
+    """By the compiled file: Vela's own count can take the U85's GATHER for a CPU operator."""
+    if output.suffix != ".tflite":  # Nothing of a .tosa file can stay on the CPU.
+        return True
+    model = Model.GetRootAs(output.read_bytes())
+    graph = model.Subgraphs(0)
+    used = {graph.Operators(i).OpcodeIndex() for i in range(graph.OperatorsLength())}
+    return all(model.OperatorCodes(i).CustomCode() == b"ethos-u" for i in used)
+
+
 if __name__ == "__main__":
+    from ethosu.vela.tflite.Model import Model
     from ethosu.vela.vela import main
 
     print(json.dumps([_compile(main, path, sys.argv[1]) for path in sys.argv[2:]]))

@@ -19,7 +19,7 @@ _HEADER = """\
 #define {macro}_ARENA_BYTES {size}
 
 /* Inputs and outputs lie in the arena, as codes of their TYPE in row-major order.
- * The code q stands for (q - ZERO_POINT) * SCALE. */
+ * The code q stands for (q - ZERO_POINT) * SCALE. Indices must lie below their ROWS. */
 {ports}
 #ifdef __cplusplus
 extern "C" {{
@@ -48,6 +48,7 @@ _PORT = """
 #define {macro}_TYPE {dtype}_t
 #define {macro}_SCALE {scale}f
 #define {macro}_ZERO_POINT ({zero_point})
+{rows}\
 """
 
 
@@ -66,6 +67,7 @@ def write_header(model: IntegerModel, plan: Plan, title: str, prefix: str) -> st
             shape=text.initializer(port.shape),
             scale=np.format_float_scientific(np.float32(grid.scale), trim="0"),
             zero_point=int(grid.zero_point),
+            rows=f"#define {prefix.upper()}_{label}_ROWS {port.rows}\n" if port.rows else "",
         )
         for side, (names, *rest) in sides.items()
         for label, name, port, grid in zip(_labels(side, names), names, *rest, strict=True)

@@ -9,6 +9,7 @@ from qjax.files.c.moves import write_move
 from qjax.files.c.program import Program, Step
 from qjax.files.c.walks import strides, walk
 from qjax.files.c.weighted import window_fields, write_weighted
+from qjax.files.factors import ADD16_HEADROOM
 from qjax.files.windows import reduced_axes
 from qjax.integer import ops
 from qjax.integer.ops.elementwise import ADD_HEADROOM
@@ -72,12 +73,13 @@ def _add(op: ops.Add, program: Program, step: Step) -> None:
 def _add16(op: ops.Add16, program: Program, step: Step) -> None:
     shifts, sign = step.constants["input_shifts"].tolist(), -1 if op.subtract else 1
     call = functools.partial(program.call, binary=_binary(program, step, _power_of_two(step)))
-    if max(shifts) <= 14:  # No bit is lost.
-        a, b = (2 ** (14 - shift) for shift in shifts)
+    if max(shifts) <= ADD16_HEADROOM:  # No bit is lost.
+        a, b = (2 ** (ADD16_HEADROOM - shift) for shift in shifts)
         call("add16", *step.pointers, a_gain=a, b_gain=b * sign)
     else:
         a, b = ((2**30, 30 + shift) for shift in shifts)
-        call("rescaled_add16", *step.pointers, gain=2**14, b_sign=sign, a_factor=a, b_factor=b)
+        gain = 2**ADD16_HEADROOM
+        call("rescaled_add16", *step.pointers, gain=gain, b_sign=sign, a_factor=a, b_factor=b)
 
 
 @write_op.register

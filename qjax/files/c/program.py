@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 import importlib.resources
 import re
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from qjax.files.c import text
+from qjax.files.sharing import fingerprint
 from qjax.integer import ops
 from qjax.integer.graph import Shape
 
@@ -58,9 +58,7 @@ class Program:
 
     def array(self, kind: str, role: str, values: np.ndarray) -> str:
         """Adds a constant array, unless it has an equal one, and returns a pointer to it."""
-        values = np.ascontiguousarray(values)
-        key = kind, values.dtype, hashlib.sha256(values).digest()
-        if key not in self._arrays:
+        if (key := (kind, fingerprint(values))) not in self._arrays:
             definition, self._arrays[key] = text.array(kind, self._name(role), values)
             self.constants += definition
         return self._arrays[key]

@@ -7,6 +7,7 @@ import numpy as np
 
 from qjax.errors import UnsupportedOpError
 from qjax.files.c.program import Program, Step
+from qjax.files.factors import float64_factors, wide_shifts
 from qjax.files.windows import reduced_axes
 from qjax.integer import ops
 from qjax.kernels.windows import Window
@@ -48,12 +49,12 @@ def window_fields(window: Window, step: Step) -> dict[str, Any]:
 def _weights(op: ops.Weighted, program: Program, step: Step, weights: np.ndarray) -> dict[str, Any]:
     c, channels = step.constants, step.shapes[1][-1]
     if op.rounding == "float64":
-        key, kind, columns = "float64_factors", "Float64Factor", _float64_factors(step.site)
+        key, kind, columns = "float64_factors", "Float64Factor", _in_words(step.site)
     elif isinstance(op, ops.Weighted16):
         key, kind, columns = (
             "factors",
             "Factor",
-            [c["numerator"], np.log2(c["divisor"]).astype(int)],
+            [c["numerator"], wide_shifts(c)],
         )
     else:
         key, kind, columns = "factors", "Factor", [c["multiplier"], c["shift"]]
@@ -67,11 +68,8 @@ def _weights(op: ops.Weighted, program: Program, step: Step, weights: np.ndarray
     }
 
 
-def _float64_factors(site: ops.Site) -> list[np.ndarray]:
+def _in_words(site: ops.Site) -> list[np.ndarray]:
     """The float64 factors, exactly: the two words of the significand, and the shift less 32."""
-    factors = np.float64(site.inputs[0].scale) * site.constants["weight_scale"].astype(np.float64)
     # Beyond these bounds, every sum gives 0 or every sum but 0 saturates.
-    fraction, exponent = np.frexp(
-        np.clip(factors / np.float64(site.output.scale), 2.0**-34, 2.0**9)
-    )
+    fraction, exponent = np.frexp(np.clip(float64_factors(site), 2.0**-34, 2.0**9))
     return [*np.divmod((fraction * 2**53).astype(np.int64), 2**32), 21 - exponent]

@@ -16,9 +16,10 @@ from qjax.integer.graph import tensor_shapes
 from qjax.integer.model import IntegerModel
 from qjax.numerics.checks import check_choice
 
-__all__ = ["SUFFIXES", "TARGETS", "Fallback", "encode", "fallbacks"]
+__all__ = ["SUFFIXES", "TARGETS", "Fallback", "adapted", "encode", "fallbacks"]
 
 _MAX_LISTED = 3  # Nodes with one cause. A transformer has dozens.
+_TO_ACCEPT = "\nTo accept that, export qjax.files.ethos_u.adapted(model, {!r}) with no target."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,16 +37,15 @@ class Fallback:
 
 def fallbacks(model: IntegerModel, target: str, suffix: str = ".tflite") -> list[Fallback]:
     """The ops of such a file that `target` would not run, in the order of the graph."""
-    return _check(_adapted(model, target, suffix), target, suffix)
+    return _check(adapted(model, target, suffix), target, suffix)
 
 
 def encode(model: IntegerModel, suffix: str, target: str) -> dict[str, bytearray]:
-    model = _adapted(model, target, suffix)
+    model = adapted(model, target, suffix)
     if found := _check(model, target, suffix):
         fate = "make Vela refuse a .tosa file" if suffix == TOSA else "fall to the CPU"
-        raise UnsupportedOpError(
-            "\n  ".join([f"On {target}, these ops would {fate}:", *_by_cause(found)])
-        )
+        causes = "\n  ".join([f"On {target}, these ops would {fate}:", *_by_cause(found)])
+        raise UnsupportedOpError(causes + _TO_ACCEPT.format(target) * (suffix != TOSA))
     options = {"double_round": True} if suffix == TOSA else {}  # Both NPUs round that way.
     return format_module(suffix).encode(model, "model", **options)
 
@@ -60,7 +60,8 @@ def _by_cause(found: list[Fallback]) -> Iterator[str]:
         yield f"{first} The same for {', '.join(names)}." if others else str(first)
 
 
-def _adapted(model: IntegerModel, target: str, suffix: str) -> IntegerModel:
+def adapted(model: IntegerModel, target: str, suffix: str = ".tflite") -> IntegerModel:
+    """The same codes, with fixed shapes and as many ops as can be in a form that `target` runs."""
     if not isinstance(model, IntegerModel):
         raise TypeError(f"Pass the model that qjax.convert returned; got {type(model).__name__}.")
     check_choice("target", target, TARGETS)

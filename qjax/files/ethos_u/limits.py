@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from qjax.files.tosa.factors import weight_sums
+from qjax.files.factors import weight_sums
 from qjax.integer import ops
 from qjax.integer.graph import Shape
 from qjax.kernels.windows import Window

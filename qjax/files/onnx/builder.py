@@ -8,7 +8,6 @@ bits of float64 hold each of their sums and products exactly.
 """
 
 import dataclasses
-import hashlib
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ import onnx
 from numpy.typing import ArrayLike, DTypeLike
 from onnx import helper, numpy_helper
 
+from qjax.files.sharing import fingerprint
 from qjax.integer.graph import Shape
 from qjax.integer.grid import LOWEST, Grid
 
@@ -74,10 +74,14 @@ class Builder:
     def cast(self, x: str, dtype: DTypeLike, output: str = "") -> str:
         return self("Cast", x, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), output=output)
 
+    def look_up(self, entries: np.ndarray, indices: str) -> str:
+        """In ONNX Runtime, Gather copies each entry as if it were a long row."""
+        flat = self("GatherElements", entries, self("Reshape", indices, np.array([-1], np.int64)))
+        return self("Reshape", flat, self("Shape", indices), allowzero=1)
+
     def constant(self, values: np.ndarray | np.generic) -> str:
-        """Equal constants, such as the tables of norms, are stored once."""
-        key = values.dtype, values.shape, hashlib.sha256(np.ascontiguousarray(values)).digest()
-        if key in self._constants:
+        """Equal ones are stored once."""
+        if (key := fingerprint(values)) in self._constants:
             return self._constants[key]
         self._bytes += values.nbytes
         if self._bytes > MAX_BYTES:

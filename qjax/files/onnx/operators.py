@@ -53,13 +53,16 @@ def _weighted(op: ops.Weighted, add: Builder, site: ops.Site, x: Tensor) -> str:
     if not isinstance(op, ops.Weighted16):
         sums = add("Add", products(x.name, x.zero_point), c["bias"])
         return rounding.requantize(add, op, site, sums)
+    factor = c["numerator"] / c["divisor"].astype(np.float64)
     axes = reduced_axes(op.window, x.shape) if isinstance(op, ops.ScaledSum) else None
     if axes is None:
-        sums, gain = wide.by_bytes(add, x.name, products), 1
-    else:
-        sums, gain = windows.reduce(add, "ReduceSum", x.name, axes), c["weights"]
-    factor = c["numerator"] / c["divisor"].astype(np.float64)
-    return wide.scaled(add, sums, factor * gain, factor * c["bias"])
+        return wide.scaled(add, wide.by_bytes(add, x.name, products), factor, factor * c["bias"])
+
+    def sum_rows(xs: Inputs) -> str:
+        sums = windows.reduce(add, "ReduceSum", xs[0].name, axes)
+        return wide.scaled(add, sums, factor * c["weights"], factor * c["bias"])
+
+    return wide.squeezed(add, [x], sum_rows)
 
 
 @write_op.register
@@ -72,7 +75,7 @@ def _matmul(op: ops.MatMul, add: Builder, site: ops.Site, xs: Inputs) -> str:
 def _wide(
     op: ops.Add16 | ops.Mul16 | ops.Rescale | ops.Table16, add: Builder, site: ops.Site, xs: Inputs
 ) -> str:
-    return wide.write(op, add, site, xs)
+    return wide.squeezed(add, xs, functools.partial(wide.write, op, add, site))
 
 
 @write_op.register
@@ -117,7 +120,7 @@ def _max_pool(op: ops.MaxPool, add: Builder, site: ops.Site, xs: Inputs) -> str:
 
 @write_op.register
 def _table(op: ops.Table, add: Builder, site: ops.Site, xs: Inputs) -> str:
-    return add("Gather", unsigned(site.constants["entries"]), add.cast(xs[0].name, np.int32))
+    return add.look_up(unsigned(site.constants["entries"]), add.cast(xs[0].name, np.int32))
 
 
 @write_op.register

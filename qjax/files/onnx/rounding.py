@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
+from qjax.files.factors import float64_factors
 from qjax.files.onnx.builder import Builder, Operand, Tensor, carried, unsigned
 from qjax.integer import ops, portable
 from qjax.integer.grid import HIGHEST, LOWEST, Grid
@@ -17,9 +18,8 @@ def requantize(add: Builder, op: ops.Accumulating, site: ops.Site, sums: str) ->
     elif op.rounding == "double":
         steps = add.cast(round_twice(add, sums, c["multiplier"], c["shift"]), np.float32)
     else:
-        factor = np.float64(site.inputs[0].scale) * c["weight_scale"].astype(np.float64)
         # From 2^9 up, every sum but 0 saturates. The limit keeps the products within int64.
-        factor = np.minimum(factor / np.float64(site.output.scale), 2.0**9)
+        factor = np.minimum(float64_factors(site), 2.0**9)
         steps = add.cast(
             _round_away(add, add("Mul", add.cast(sums, np.float64), factor)), np.float32
         )

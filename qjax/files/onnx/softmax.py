@@ -13,7 +13,7 @@ def write_softmax(add: Builder, x: Tensor, table: np.ndarray) -> str:
 
     codes, last = add.cast(x.name, np.int32), np.array([-1], np.int64)
     distances, table = add("Sub", add("ReduceMax", codes, last), codes), table.astype(np.int64)
-    total = add("ReduceSum", add("Gather", (table + 2**11) >> 12, distances), last)
+    total = add("ReduceSum", add.look_up((table + 2**11) >> 12, distances), last)
 
     # The largest power of two up to the total. The row's largest code alone adds 2^19.
     powers = 2 ** np.arange(20, 20 + x.shape[-1].bit_length(), dtype=np.int64)
@@ -29,7 +29,7 @@ def write_softmax(add: Builder, x: Tensor, table: np.ndarray) -> str:
     fits = add("Less", inverse, np.int64(2**30))
     inverse = add("Where", fits, add("Add", inverse, inverse), np.int64(2**31 - 1))
 
-    shares = high_product(inverse, add("Gather", table, distances))
+    shares = high_product(inverse, add.look_up(table, distances))
     half_step, step = (add("Mul", power, np.int64(times)) for times in (8, 16))
     steps = add("Div", add("Add", shares, half_step), step)
     return to_codes(add, add.cast(steps, np.float32), LOWEST)

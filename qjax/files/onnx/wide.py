@@ -5,11 +5,21 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
+from qjax.files.factors import ADD16_HEADROOM
 from qjax.files.onnx import rounding
 from qjax.files.onnx.builder import Builder, Tensor
 from qjax.integer import ops
 
 _TIP = 1 + 2.0**-30  # Takes a tie of an int16 away from zero, and moves nothing else onto one.
+
+
+def squeezed(add: Builder, xs: Sequence[Tensor], write: Callable[[Sequence[Tensor]], str]) -> str:
+    """ONNX Runtime broadcasts a scalar 20 times more slowly if the last axis has length 1."""
+    if any(x.shape[-1:] != (1,) for x in xs) or max(len(x.shape) for x in xs) < 3:
+        return write(xs)
+    last = np.array([-1], np.int64)
+    xs = [Tensor(add("Squeeze", x.name, last), x.shape[:-1], x.grid) for x in xs]
+    return add("Unsqueeze", write(xs), last)
 
 
 def write(op: ops.Op, add: Builder, site: ops.Site, xs: Sequence[Tensor]) -> str:
@@ -27,9 +37,8 @@ def write(op: ops.Op, add: Builder, site: ops.Site, xs: Sequence[Tensor]) -> str
     if isinstance(op, ops.MatMul16):
         return scaled(add, add("MatMul", *names), 2.0**-shift * (shift <= 32))
     if isinstance(op, ops.Add16):
-        terms = (
-            _shift_away(add, *pair) for pair in zip(names, c["input_shifts"] - 14, strict=True)
-        )
+        shifts = c["input_shifts"] - ADD16_HEADROOM
+        terms = (_shift_away(add, *pair) for pair in zip(names, shifts, strict=True))
         total = add("Sub" if op.subtract else "Add", *terms)
     else:
         total = add("Mul", *names)
@@ -69,5 +78,5 @@ def _interpolate(add: Builder, x: str, entries: np.ndarray) -> str:
     slopes = np.diff(entries) / 128
     intercepts = entries[:-1] - slopes * np.arange(-(2**15), 2**15, 128) + 0.5
     piece = add.cast(add("Add", add("Mul", x, np.float64(1 / 128)), np.float64(256)), np.int32)
-    rise = add("Mul", x, add("Gather", slopes, piece))
-    return add("Floor", add("Add", rise, add("Gather", intercepts, piece)))
+    rise = add("Mul", x, add.look_up(slopes, piece))
+    return add("Floor", add("Add", rise, add.look_up(intercepts, piece)))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from qjax.files.onnx.builder import Builder, Operand, Tensor, carried, unsigned
-from qjax.files.windows import pads_a_whole_window, reduced_axes
+from qjax.files.windows import as_convolution, pads_a_whole_window, reduced_axes
 from qjax.integer import ops
 from qjax.kernels.windows import Window
 
@@ -25,8 +25,7 @@ def kernel(
     op: ops.Conv | ops.ScaledSum, weights: np.ndarray, x: Tensor
 ) -> tuple[np.ndarray, dict[str, Any]]:
     """The weights and the fields of a convolution."""
-    if isinstance(op, ops.ScaledSum):
-        weights = np.broadcast_to(weights, (*op.window.size, 1, len(weights)))
+    weights = as_convolution(op, weights)
     fields = fields_of(op.window) | {"group": x.shape[3] // weights.shape[2]}
     return unsigned(weights).transpose(3, 2, 0, 1), fields
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import flatbuffers
@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from qjax.errors import UnsupportedOpError
+from qjax.files.sharing import fingerprint
 from qjax.files.tosa.elements import Element, element_of
 from qjax.integer.graph import Shape
 
@@ -70,6 +71,7 @@ class Block:
         self._tensors: list[tuple[Any, ...]] = []
         self._shapes: list[tuple[Any, ...]] = []
         self._operators: list[tuple[Any, ...]] = []
+        self._constants: dict[Hashable, Tensor] = {}
         self._bytes = 0
 
     def tensor(
@@ -91,7 +93,13 @@ class Block:
         return tensor
 
     def constant(self, values: ArrayLike, dtype: DTypeLike) -> Tensor:
-        values = np.asarray(values)
+        """Equal ones are stored once."""
+        values = np.asarray(values).astype(dtype, copy=False)
+        if (key := fingerprint(values)) not in self._constants:
+            self._constants[key] = self.new_constant(values, dtype)
+        return self._constants[key]
+
+    def new_constant(self, values: np.ndarray, dtype: DTypeLike) -> Tensor:
         tensor = self.tensor(values.shape, dtype, values)
         self._add("CONST", [], tensor.name)
         return tensor

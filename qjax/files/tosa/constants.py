@@ -38,7 +38,7 @@ def write_constants(path: str | os.PathLike[str], constants: Mapping[str, ArrayL
                     f"holds {low} to {high}."
                 )
         block.scope = name
-        outputs.append(block.constant(array, element.dtype))
+        outputs.append(block.new_constant(array, element.dtype))
     write_atomically({pathlib.Path(path): block.pack([], outputs)})
 
 

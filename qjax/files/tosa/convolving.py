@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from qjax.files.factors import wide_shifts
 from qjax.files.tosa import moves, wide
 from qjax.files.tosa.arithmetic import clamp, requantize
 from qjax.files.tosa.block import Block, Tensor
@@ -46,7 +47,7 @@ def convolve(
         inputs += [block.constant([0], np.int8)]
         acc = block.operator(code, inputs, (*shape[:3], len(bias)), *attributes, dtype=sums.dtype)
         if factor is None:
-            shift = np.log2(c["divisor"][channels]).astype(int)
+            shift = wide_shifts(c)[channels]
             codes = wide.from_int48(block, acc, bound[channels], c["numerator"][channels], shift)
         else:
             codes = requantize(block, acc, bound[channels], factor.part(channels), site.output)

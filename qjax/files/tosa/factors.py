@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 from numpy.typing import ArrayLike
 
+from qjax.files.factors import float64_factors, weight_sums
 from qjax.integer import ops
 from qjax.numerics.host import round_away
 
@@ -49,13 +50,6 @@ def factor_of(op: ops.Accumulating, site: ops.Site) -> Factor:
     return _nearest_to_float64(factor, site, sum_bound(op, c))
 
 
-def weight_sums(op: ops.Weighted, constants: ops.Constants) -> np.ndarray:
-    """For each channel, the sum of the sizes of the weights that make one output."""
-    sizes = np.abs(constants["weights"]).view(np.uint8)  # Unsigned, the size of -128 is right too.
-    taps = op.window.taps if isinstance(op, ops.ScaledSum) else 1
-    return taps * sizes.reshape(-1, sizes.shape[-1]).sum(0, dtype=np.int64)
-
-
 def sum_bound(op: ops.Weighted, constants: ops.Constants) -> np.ndarray:
     """For each channel, a size that no sum passes."""
     largest = MAX_WIDE if isinstance(op, ops.Weighted16) else MAX_CENTRED
@@ -67,10 +61,8 @@ def _nearest_to_float64(factor: Factor, site: ops.Site, bound: np.ndarray) -> Fa
 
     The nearest one nearly always does, and if not, one of its neighbours mostly does.
     """
-    scales = (site.inputs[0].scale, site.constants["weight_scale"], site.output.scale)
-    scale_in, scale, scale_out = (np.ravel(s).astype(np.float64) for s in scales)
     real, nearest, shift, bound = np.broadcast_arrays(
-        scale_in * scale / scale_out, factor.multiplier, factor.shift, np.minimum(bound, 2**31 - 1)
+        float64_factors(site), factor.multiplier, factor.shift, np.minimum(bound, 2**31 - 1)
     )
     chosen, pending = nearest.copy(), np.arange(real.size)
     for change in (0, 1, -1):

@@ -19,9 +19,9 @@ def reshape(block: Block, x: Tensor, shape: Shape) -> Tensor:
 
 
 def along_channels(block: Block, x: Tensor, result: Shape) -> Tensor:
-    """An operand of an elementwise op, at the rank of its `result`.
+    """An operand at the rank of its `result`.
 
-    NPUs work on many channels at once, so a last axis of length 1 becomes the first.
+    NPUs work on many channels at once. So if the result has one, that axis becomes the first.
     """
     shape = (*[1] * (len(result) - len(x.shape)), *x.shape)
     return reshape(block, x, (1, *shape[:-1]) if result[-1:] == (1,) else shape)

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from qjax.files.tosa import arithmetic, convolving, moves, softmax, wide
-from qjax.files.tosa.arithmetic import binary, clamp, requantize, shift_away, widen
+from qjax.files.tosa.arithmetic import binary, clamp, requantize, widen
 from qjax.files.tosa.block import MAX_WINDOW, PROPAGATE_NAN, Block, Tensor
 from qjax.files.tosa.elements import element_of
 from qjax.files.tosa.factors import MAX_CENTRED, MAX_WIDE, Factor, factor_of
-from qjax.files.windows import pads_a_whole_window, reduced_axes
+from qjax.files.windows import as_convolution, pads_a_whole_window, reduced_axes
 from qjax.integer import ops
 from qjax.integer.graph import Shape
 from qjax.integer.ops.elementwise import ADD_HEADROOM
@@ -20,7 +20,9 @@ from qjax.kernels.windows import Window
 Inputs = Sequence[Tensor]
 _ACCUMULATOR = element_of(np.int32, "A sum").code
 _WINDOW = f"window, stride and padding up to {MAX_WINDOW}"
+_MAX_ROW = 2**16  # Of one channel, that is summed as a dense layer. NPUs take no more.
 _WIDE_SUM = "results that stay within 65,536 times the range of the output, for any input"
+_SUM = f"{_WINDOW}, or whole rows of one channel up to {_MAX_ROW}"
 
 SUPPORT: dict[type[ops.Op], str] = dict.fromkeys(ops.NAMES, "") | {
     ops.AveragePool: _WINDOW,
@@ -28,10 +30,10 @@ SUPPORT: dict[type[ops.Op], str] = dict.fromkeys(ops.NAMES, "") | {
     ops.Conv16: f"{_WINDOW}; {_WIDE_SUM}",
     ops.Dense16: _WIDE_SUM,
     ops.MatMul16: _WIDE_SUM,
-    ops.ScaledSum16: f"{_WINDOW}; {_WIDE_SUM}",
+    ops.ScaledSum16: f"{_SUM}; {_WIDE_SUM}",
     ops.Dense: "an imported layer can be 1 step off, if `qjax.files.inexact` lists it",
     ops.MaxPool: f"{_WINDOW}, unless it covers whole rows",
-    ops.ScaledSum: _WINDOW,
+    ops.ScaledSum: _SUM,
     ops.Softmax: f"rows of up to {softmax.MAX_LENGTH}",
 }
 
@@ -51,11 +53,10 @@ def _dense(op: ops.Dense, block: Block, site: ops.Site, xs: Inputs, shape: Shape
 def _conv(
     op: ops.Conv | ops.ScaledSum, block: Block, site: ops.Site, xs: Inputs, shape: Shape
 ) -> Tensor:
-    (x,), weights = xs, site.constants["weights"]
-    if isinstance(op, ops.ScaledSum):
-        weights = np.broadcast_to(weights, (*op.window.size, 1, len(weights)))
-        if shape[3] == 1 and reduced_axes(op.window, x.shape) == (2,):  # As for a norm.
-            return convolving.dense(op, block, site, x, weights.reshape(-1, 1), shape)
+    (x,), weights = xs, as_convolution(op, site.constants["weights"])
+    sums_rows = isinstance(op, ops.ScaledSum) and reduced_axes(op.window, x.shape) == (2,)
+    if sums_rows and shape[3] == 1 and op.window.taps <= _MAX_ROW:
+        return convolving.dense(op, block, site, x, weights.reshape(-1, 1), shape)
     return convolving.convolve(op, block, site, x, weights, op.window, shape)
 
 
@@ -102,38 +103,15 @@ def _matmul(
 
 
 @write_op.register
-def _rescale(op: ops.Rescale, block: Block, site: ops.Site, xs: Inputs, shape: Shape) -> Tensor:
-    (x,), (source,), c = xs, site.inputs, site.constants
-    factor = Factor.of(c["multiplier"], c["shift"], double=True)
-    bound = MAX_WIDE if source.bits == 16 else MAX_CENTRED
-    if bound < factor.limit:
-        zero_points = source.zero_point, site.output.zero_point
-        codes = arithmetic.scale(block, x, factor, site.output.dtype, zero_points)
-    else:
-        codes = requantize(block, widen(block, x, source.zero_point), bound, factor, site.output)
-    return clamp(block, codes, c["clamp"])
-
-
-@write_op.register
-def _pair16(
-    op: ops.Add16 | ops.Mul16, block: Block, site: ops.Site, xs: Inputs, shape: Shape
+def _elementwise16(
+    op: ops.Add16 | ops.Mul16 | ops.Rescale | ops.Table16,
+    block: Block,
+    site: ops.Site,
+    xs: Inputs,
+    shape: Shape,
 ) -> Tensor:
-    c, (a, b) = site.constants, (moves.along_channels(block, x, shape) for x in xs)
-    if isinstance(op, ops.Mul16):
-        acc = arithmetic.multiply(block, a, b)
-    else:
-        first, second = c["input_shifts"] - 14
-        terms = shift_away(block, a, first, np.int32), shift_away(block, b, second, np.int32)
-        acc = binary(block, "SUB" if op.subtract else "ADD", *terms)
-    codes = wide.shift_twice(block, acc, min(int(c["shift"]), 32))
-    return moves.reshape(block, clamp(block, codes, c["clamp"]), shape)
-
-
-@write_op.register
-def _table16(op: ops.Table16, block: Block, site: ops.Site, xs: Inputs, shape: Shape) -> Tensor:
-    x = moves.along_channels(block, xs[0], shape)
-    fine = arithmetic.look_up(block, x, site.constants["entries"])
-    return moves.reshape(block, arithmetic.rescale(block, fine, 2**30, 30 + 7, np.int16), shape)
+    operands = [moves.along_channels(block, x, shape) for x in xs]
+    return moves.reshape(block, wide.elementwise(op, block, site, *operands), shape)
 
 
 @write_op.register
@@ -196,7 +174,10 @@ def _lookup(op: ops.Lookup, block: Block, site: ops.Site, xs: Inputs, shape: Sha
 
 @write_op.register
 def _pad(op: ops.Pad, block: Block, site: ops.Site, xs: Inputs, shape: Shape) -> Tensor:
-    return moves.pad(block, xs[0], op.widths, int(site.constants["value"]))
+    x, widths = xs[0], op.widths
+    if shape[-1:] == x.shape[-1:] == (1,):
+        x, widths = moves.along_channels(block, x, shape), (widths[-1], *widths[:-1])
+    return moves.reshape(block, moves.pad(block, x, widths, int(site.constants["value"])), shape)
 
 
 @write_op.register
@@ -219,4 +200,7 @@ def _slice(op: ops.Slice, block: Block, site: ops.Site, xs: Inputs, shape: Shape
     if 0 in shape:
         raise block.unsupported("its result is empty")
     pairs = zip(xs[0].shape, op.slices, strict=True)
-    return moves.select(block, xs[0], [range(size)[slice(*bounds)] for size, bounds in pairs])
+    x, indices = xs[0], [range(size)[slice(*bounds)] for size, bounds in pairs]
+    if x.shape[-1:] == (1,):
+        x, indices = moves.along_channels(block, x, shape), [indices[-1], *indices[:-1]]
+    return moves.reshape(block, moves.select(block, x, indices), shape)
