@@ -151,7 +151,7 @@ def corners():
             **{f"add {each}": add(*pair, *each) for each in adds},
             "subtract": add((99, 1), (99, 1), (0, 0), subtract=True, clamp=clamp),
             **{f"mul {n}": product(ops.Mul16, *pair, n) for n in (1, 2, 15, 31, 33)},
-            **{f"matmul {n}": product(ops.MatMul16, *matrices, n) for n in (6, 17, 33)},
+            **{f"matmul {n}": product(ops.MatMul16, *matrices, n) for n in (6, 15, 17, 33)},
             "int8 matmul": matmul(*matrices),
             **{f"rescale {i}": rescale(*grids) for i, grids in enumerate(changes)},
             "table": table(),
