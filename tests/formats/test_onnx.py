@@ -57,6 +57,14 @@ def test_every_op(tmp_path, capfd):
     assert {type(n.op) for m in models for n in m.graph.nodes} == set(qjax.files.onnx.SUPPORT)
 
 
+def test_an_index_past_its_embedding_is_an_error(tmp_path):
+    model = wide_cases.lookup((1,), 3)
+    run = open_onnx(exported(model, tmp_path))
+    np.testing.assert_array_equal(run(np.int32([-1]))[0], model.constants["layer:codes"][-1:])
+    with pytest.raises(Exception, match="out of data bounds"):
+        run(np.int32([make.ROWS]))
+
+
 def test_float64_rounding(tmp_path):
     model = cases.near_float64_ties()
     cases.assert_exact(open_onnx(exported(model, tmp_path)), model, [cases.every_code()])
