@@ -13,7 +13,6 @@ import re
 import tempfile
 
 import numpy as np
-from examples.vision_transformer import VisionTransformer
 from flax import nnx
 from tflite_micro.python.tflite_micro.runtime import Interpreter
 
@@ -21,6 +20,7 @@ import qjax
 from benchmarks.timing import median_seconds
 from examples.demo import ResidualCnn
 from examples.resnet18 import ResNet18
+from examples.vision_transformer import VisionTransformer
 from qjax.integer.model import IntegerModel
 from qjax.runtimes.c import open_c, read_header
 from qjax.verification import random_codes, run_in_jax

@@ -7,4 +7,4 @@ import numpy as np
 
 
 def fingerprint(values: np.ndarray | np.generic) -> Hashable:
-    return values.dtype, values.shape, hashlib.sha256(np.ascontiguousarray(values)).digest()
+    return values.dtype, values.shape, hashlib.sha256(np.ascontiguousarray(values).data).digest()
