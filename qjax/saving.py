@@ -1,6 +1,7 @@
 """`export` and `load`, for integer models and for models with packed weights."""
 
 import functools
+import inspect
 import os
 import pathlib
 from typing import Any
@@ -39,10 +40,13 @@ def export(
       batch_size: the length of the inputs' first axis in the file. By default the example's.
       target: an NPU, such as "ethos-u55". It is an error if an op would not run on it.
     """
+    converted: frozenset[str] = frozenset()
     if isinstance(own := getattr(model, "qjax", None), Conversion):
         flat = nnx.to_flat_state(nnx.state(model, nnx.Not(_RECORDS)))
         values = [pair for at, x in flat if at[0] != "qjax" for pair in _named(value_of(x), at)]
         recipe, ranges = own.recipe, own.read()
+        if any(_name(at) not in own.paths for at, _ in flat if at[0] != "qjax"):
+            converted = own.paths
     elif isinstance(model, ConvertedModule):
         values, recipe, ranges = _named(model.variables), model.recipe, model.ranges
     elif isinstance(model, ConvertedFunction):
@@ -55,7 +59,7 @@ def export(
             "A model under a recipe for XLA is exported to .safetensors, with no batch size or "
             'target. For devices, wrap it with an integer recipe such as "int8".'
         )
-    return packed.write(path, recipe, values, ranges)
+    return packed.write(path, recipe, values, ranges, converted)
 
 
 def load(path: str | os.PathLike[str], model: Any = None, variables: Any = None) -> Any:
@@ -71,6 +75,10 @@ def load(path: str | os.PathLike[str], model: Any = None, variables: Any = None)
         return files.load(path)
     if not callable(model) and not isinstance(model, nnx.Module):
         raise TypeError(f"load takes a float model or a function; got {type(model).__name__}.")
+    if isinstance(model, type) or (
+        inspect.isfunction(model) and not inspect.signature(model).parameters
+    ):
+        raise TypeError("load takes the model, not what builds it. Pass nnx.eval_shape(build).")
     if hasattr(model, "qjax") or hasattr(model, "_qjax"):
         raise TypeError("load takes the float model, not a wrapped or converted one.")
     with files.naming(path := pathlib.Path(path)):
@@ -88,6 +96,7 @@ class _Loader:
         recipe, ranges = self._file.recipe, self._file.ranges()
         if isinstance(model, nnx.Module):
             loaded = assembled(model, self._of_variable, recipe, ranges)
+            loaded.qjax.paths = self._file.converted or loaded.qjax.paths
         elif isinstance(model, linen.Module):
             if variables is not None:
                 variables = {k: v for k, v in variables.items() if k not in _RECORD_COLLECTIONS}

@@ -56,10 +56,16 @@ class _Description(pydantic.BaseModel, defer_build=True):
     variables: dict[str, Entry]
     ranges: tuple[str, ...]
     crc32: dict[str, int]
+    # The variables' names at conversion, if layers such as adapters have been added since.
+    converted: tuple[str, ...] = ()
 
 
 def write(
-    path: pathlib.Path, recipe: Recipe, values: Iterable[tuple[str, Any]], ranges: Mapping[str, Any]
+    path: pathlib.Path,
+    recipe: Recipe,
+    values: Iterable[tuple[str, Any]],
+    ranges: Mapping[str, Any],
+    converted: Iterable[str] = (),
 ) -> None:
     """Holds one of `values` at a time. Each process must call it, and the first one writes."""
     entries, checksums = {}, {}
@@ -88,7 +94,12 @@ def write(
             add(f"{name}:range", x)
         rules = recipe.model_dump(mode="json", exclude_unset=True)
         text = _Description(
-            version=VERSION, recipe=rules, variables=entries, ranges=(*ranges,), crc32=checksums
+            version=VERSION,
+            recipe=rules,
+            variables=entries,
+            ranges=(*ranges,),
+            crc32=checksums,
+            converted=(*sorted(converted),),
         ).model_dump_json(exclude_defaults=True)
         if jax.process_index() == 0:
             write_atomically({path: file.chunks({KEY: text, f"{KEY}.crc32": _checksum(text)})})
@@ -123,6 +134,7 @@ class PackedFile:
         except (ValueError, TypeError, LookupError, RecursionError) as error:
             raise FileFormatError(f"its description is damaged ({error}).") from None
         self.variables = self._description.variables
+        self.converted = frozenset(self._description.converted)
 
     def ranges(self) -> dict[str, jax.Array]:
         return {

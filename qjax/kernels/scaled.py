@@ -36,7 +36,7 @@ def scaled_dot(
     first, second = (
         sharded_like(axes.along_result(side, q.scale), sums) for side, q in enumerate((lhs, rhs))
     )
-    return (sums.astype(jnp.float32) * (first * second)).astype(dtype)
+    return (sums.astype(jnp.float32) * first * second).astype(dtype)
 
 
 def runs_on_codes(lhs: Spec, rhs: Spec, axes: Contraction) -> bool:

@@ -105,7 +105,11 @@ def _prepare(model: Any, method: str, given: Split) -> serving.Prepared:
 def _as_it_was(variable: Any) -> Any:
     if not isinstance(variable, PackedParam):
         return variable
-    original = variable.get_metadata("original")
+    if (original := variable.get_metadata().get("original")) is None:
+        raise TypeError(
+            "Float weights were written over packed ones. Update the wrapped model instead, and "
+            "convert it again."
+        )
     return original.kind.from_metadata(variable.get_raw_value(), original.metadata)
 
 
@@ -124,9 +128,8 @@ def _served(name: str) -> Callable[..., Any]:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         own, given = self.qjax, split(Arguments(*args, **kwargs), is_node)
         call, state, inputs = _prepare(self, name, given)
-        if not (
-            inputs or computes_products(call, [*map(_stand_in, state)])
-        ):  # It sets up a cache, say.
+        if not (inputs or computes_products(call, [*map(_stand_in, state)])):
+            # It sets up a cache, say.
             plain = inspect.getattr_static(own.float_class, name)
             return plain.__get__(self, own.float_class)(*args, **kwargs)
         output, changes = serving.run(call, own.paths, state, inputs, own.read())

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from qjax.kernels.weights.words import field_bits
 from qjax.numerics import Spec
 from qjax.numerics.formats import BLOCK_FORMATS
 from qjax.wrapping.subject import Call
@@ -27,7 +28,7 @@ def scale_bits(spec: Spec, count: int) -> int:
 
 def stored_bits(spec: Spec, shape: tuple[int, ...]) -> int:
     scales = scale_bits(spec, math.prod(spec.scale_shape(shape)))
-    return math.prod(shape) * spec.element.bits + scales
+    return math.prod(shape) * field_bits(spec.element) + scales
 
 
 class Parameters:

@@ -47,6 +47,8 @@ def pack_state(
 
     def packed(leaf: int, forms: dict[Form, tuple[ServingEngine, Site]]) -> PackedWeight:
         x, sharding = state[leaf], placement.sharding_of(state[leaf])
+        if not jnp.isfinite(x).all():
+            raise ValueError(f"{paths[leaf]!r} holds NaN or infinite values, which have no codes.")
         matrices = []
         for form, (engine, site) in forms.items():
             arrays = jax.tree.map(placement.left_to_xla, (x, engine.xla.ranges_of(site, ranges)))

@@ -1,5 +1,6 @@
 """One call of a model whose quantized weights are packed, or are about to be."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -123,6 +124,13 @@ class ServingEngine:
         }
         if wanted and wanted.rounding in fitting:
             return fitting[wanted.rounding]
+        if weight.values is None and not fitting:
+            warnings.warn(
+                f"{site.name!r} sums over other axes of {weight.path!r} than it was packed for, so "
+                "each call dequantizes it whole and may round it again. Convert the model itself, "
+                "with an example of this call.",
+                stacklevel=2,
+            )
         return next(iter(fitting.values()), None) if weight.values is None else None
 
     def _from_codes(

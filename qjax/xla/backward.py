@@ -12,12 +12,12 @@ from jax.extend import core
 
 from qjax.kernels.encoding import encode_gradient
 from qjax.kernels.training import training_dot
-from qjax.numerics import QArray, Spec, dequantize, quantize
+from qjax.numerics import QArray, Spec, dequantize
 from qjax.numerics.exact import straight_through
 from qjax.numerics.scales import by_magnitude
 from qjax.recipe.rules import GradientFormat
 from qjax.tracing import nesting
-from qjax.xla.dots import Dot
+from qjax.xla.dots import Dot, codes_to_keep
 from qjax.xla.roundings import HISTORY, Rounding
 
 
@@ -41,8 +41,7 @@ def product(
 
     codes: dict[int, QArray] = {}
     for (position, spec, *_), own in zip(roundings, scales, strict=True):
-        q = quantize(lax.stop_gradient(operands[position]), spec, **lax.stop_gradient(own))
-        codes[position] = dataclasses.replace(q, codes=lax.optimization_barrier(q.codes))
+        codes[position] = codes_to_keep(operands[position], spec, own)
 
     def with_operand(side: int | None, codes: dict[int, QArray], x: Any) -> jax.Array:
         xs = [

@@ -12,10 +12,12 @@ from jax import lax
 from jax.extend import core
 
 from qjax.kernels.contraction import Contraction
+from qjax.kernels.encoding import encode
 from qjax.kernels.scaled import runs_on_codes, scaled_dot
 from qjax.kernels.sharding import is_local
-from qjax.numerics import Spec, dequantize, quantize
+from qjax.numerics import QArray, Spec, dequantize, quantize
 from qjax.numerics.exact import straight_through
+from qjax.numerics.scales import by_magnitude
 
 _LEAST_GPU_TERMS = 1024
 
@@ -58,12 +60,7 @@ def suits(equation: core.JaxprEqn, specs: Sequence[Spec]) -> bool:
 def int8_dot(
     dot: Dot, specs: Sequence[Spec], operands: list[Any], rounded: list[Any], scales: list[Any]
 ) -> jax.Array:
-    a, b = (
-        quantize(x, spec, **given)
-        for x, spec, given in zip(lax.stop_gradient(operands), specs, scales, strict=True)
-    )
-    # Otherwise XLA stores the quotients in float32, and rounds them anew for the backward pass.
-    a, b = (dataclasses.replace(q, codes=lax.optimization_barrier(q.codes)) for q in (a, b))
+    a, b = map(codes_to_keep, operands, specs, scales)
     x, y = map(straight_through, map(dequantize, (a, b)), rounded)
     value = scaled_dot(a, b, dot.axes.numbers, dot.dtype)
     return straight_through(value, as_matrices(dot, x, y))
@@ -80,3 +77,15 @@ def as_matrices(dot: Dot, x: jax.Array, y: jax.Array) -> jax.Array:
     rows, columns = matrices
     y = jnp.matmul(rows, columns.mT, precision=dot.precision, preferred_element_type=dot.dtype)
     return y.reshape(dot.shape)
+
+
+def codes_to_keep(x: jax.Array, spec: Spec, given: dict[str, jax.Array]) -> QArray:
+    """For both passes. A NaN has no code, so it goes into the scale, where it stays visible."""
+    x, given = lax.stop_gradient((x, given))
+    if by_magnitude(spec) and spec.format != "nvfp4" and not given:
+        q = encode(x, spec)
+    else:
+        q = quantize(x, spec, **given)
+        q = dataclasses.replace(q, scale=jnp.where(jnp.isnan(x).any(), jnp.nan, q.scale))
+    # Otherwise XLA stores the quotients in float32, and rounds them anew for the backward pass.
+    return dataclasses.replace(q, codes=lax.optimization_barrier(q.codes))

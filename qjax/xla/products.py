@@ -31,9 +31,9 @@ def product(
     rounded = list(operands)
     for (position, spec, *_), given in zip(roundings, scales, strict=True):
         x = jnp.asarray(operands[position])
-        rounded[position] = fake_quant(x, spec, **given)
-        if gate is not None:
-            rounded[position] = jnp.where(gate, rounded[position], x)
+        # A NaN has no code, and a run that has diverged must not look healthy.
+        as_it_is = jnp.isnan(x) if gate is None else jnp.isnan(x) | ~gate
+        rounded[position] = jnp.where(as_it_is, x, fake_quant(x, spec, **given))
     if gradients:
         quantized = functools.partial(
             backward.product, equation, operands, rounded, roundings, scales, gradients, seed

@@ -151,3 +151,10 @@ def test_transformers_loads_the_compressed_tensors_layout(quantize):
         tolerance = 0.005 if name == "int8-dynamic" else 2e-5
         assert_close(found["weight"], qjax.fake_quant(in_float["weight"], spec), tolerance)
         assert 1e-4 < relative_error(found["logits"], in_float["logits"]) < 0.25
+
+
+def test_scanned_attention_kernels_are_not_taken_for_convolutions(quantize):
+    shapes = {"conv.kernel": (3, 3, 4, 8), "qkv.kernel": (2, 8, 2, 4), "out.kernel": (2, 2, 4, 8)}
+    checkpoint({name: normal(*shape) for name, shape in shapes.items()})
+    assert quantize("float w8.safetensors --recipe w8")[0] == 0
+    assert {*load_file("w8.safetensors")} & {*shapes} == {"qkv.kernel", "out.kernel"}

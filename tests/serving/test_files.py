@@ -103,3 +103,26 @@ def test_mistakes_and_damage_are_named(tmp_path):
     abstract.layers.bias = None
     with pytest.raises(ValueError, match="The file has 'layers/bias', which the model does not"):
         qjax.load(STORED, abstract)
+
+
+@pytest.mark.parametrize("recipe", ["w4", "int8-dynamic"])
+def test_adapters_that_were_added_after_converting_come_back_in_float(recipe, tmp_path):
+    def adapted(model):
+        drawn = {"b_initializer": nnx.initializers.normal(1), "rngs": nnx.Rngs(1)}
+        model.a = nnx.LoRA(64, 4, 16, base_module=model.a, **drawn)
+        return model
+
+    tuned = adapted(qjax.convert(qjax.wrap(build(), recipe, X)))
+    qjax.export(tuned, path := tmp_path / "tuned.safetensors")
+    np.testing.assert_array_equal(
+        qjax.load(path, nnx.eval_shape(lambda: adapted(build())))(X), tuned(X)
+    )
+    with pytest.raises(TypeError, match="not what builds it"):
+        qjax.load(path, build)
+
+
+def test_a_diverged_model_is_not_converted():
+    wrapped = qjax.wrap(build(), "w4", X)
+    wrapped.a.kernel[...] *= np.nan
+    with pytest.raises(ValueError, match="'a/kernel' holds NaN"):
+        qjax.convert(wrapped)

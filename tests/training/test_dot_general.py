@@ -105,6 +105,19 @@ def test_an_overflow_stays_visible(recipe):
         assert not any(np.isfinite(d).all() for d in run(x, w, g.at[3, 5].set(bad))[1:])
 
 
+@pytest.mark.parametrize("recipe", ["int8-training", "int8-dynamic", "w4"])
+def test_a_nan_in_a_weight_reaches_the_result(recipe):
+    @jax.jit
+    def both(x, w):
+        images = qjax.conv_general_dilated(
+            x[..., None], w.T[..., None], (1,), "VALID", recipe=recipe
+        )
+        return quantized(recipe)(x, w), images[..., 0]
+
+    for y in both(normal(3, 8), normal(8, 4).at[2, 1].set(np.nan)):
+        assert np.isnan(y).any(0).tolist() == [False, True, False, False]
+
+
 def test_a_gradient_sums_more_tokens_than_int32_could():
     signs = jnp.sign(normal(140_001, 1))
     _, _, dw = there_and_back(quantized(INT8), signs * jnp.ones(2), jnp.ones((2, 1)), signs)

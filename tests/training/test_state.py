@@ -36,8 +36,9 @@ def test_the_first_step_is_well_scaled_in_either_mode(size):
     qmodel = qjax.wrap(model, "fp8-delayed", x)
     qmodel.eval()
     frozen = qmodel(x)
-    assert np.isinf(history_of(qmodel)).all()
     qmodel.train()
+    qmodel(x * 0)
+    assert np.isinf(history_of(qmodel)).all()
     np.testing.assert_array_equal(qmodel(x), frozen)
     assert 1e-3 < error(frozen, model(x)) < 0.06
 
@@ -68,14 +69,14 @@ def short(**fields):
     return qjax.Recipe(target="xla", rules=[rule], **fields)
 
 
-def test_the_scale_follows_the_history_which_forgets_and_ignores_nan():
+def test_the_scale_follows_the_history_which_forgets_and_ignores_nan_and_zeros():
     step = jax.jit(qjax.transform(lambda w, x: x @ w, short()).train)
     eye, state, seen = jnp.eye(8), None, []
-    for size in (1, 1000, 1000, np.nan, 1, 1, 1000):
+    for size in (0, 1, 1000, 1000, np.nan, 1, 1, 1000):
         y, state = step(eye, peaking_at(size), state=state)
         seen.append(float(jnp.abs(y).max()))
     # 3.5 is E4M3's top for a history whose maximum is 1.
-    np.testing.assert_allclose(seen, [1, 3.5, 1000, np.nan, 1, 1, 3.5], rtol=0.07)
+    np.testing.assert_allclose(seen, [0, 1, 3.5, 1000, np.nan, 1, 1, 3.5], rtol=0.07)
 
 
 def test_a_layer_that_scan_steps_share_stores_their_maximum_and_stacked_ones_their_own():

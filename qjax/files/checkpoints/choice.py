@@ -94,7 +94,7 @@ def _recognized(checkpoint: Checkpoint, name: str) -> Choice:
     model_type = checkpoint.config.get("model_type")
     if rank == 2 and (leaf == "embedding" or (leaf == "weight" and _TABLE.fullmatch(module))):
         kind, outputs, summed = "embedding", 0, (1,)
-    elif leaf == "kernel" and rank in (2, 4):
+    elif leaf == "kernel" and (rank == 2 or _is_flax_conv(checkpoint, name, module)):
         kind, outputs, summed = "dense" if rank == 2 else "conv", rank - 1, tuple(range(rank - 1))
     elif leaf == "weight" and rank == 2 and module in _CONV1D and model_type in _CONV1D_MODELS:
         kind, outputs, summed = "dense", 1, (0,)
@@ -108,3 +108,14 @@ def _recognized(checkpoint: Checkpoint, name: str) -> Choice:
     else:
         return choice.in_float("only the model can tell how its axes are used")
     return choice._replace(kind=kind, outputs=outputs, summed=summed)
+
+
+def _is_flax_conv(checkpoint: Checkpoint, name: str, module: str) -> bool:
+    """A stack of attention projections, as a scan over layers makes, has four axes too."""
+    shape, bias = checkpoint.shapes[name], name.removesuffix("kernel") + "bias"
+    return (
+        len(shape) == 4
+        and (shape[0] == shape[1] or 1 in shape[:2])
+        and len(checkpoint.shapes.get(bias, ())) <= 1
+        and module not in ("query", "key", "value", "out")
+    )
