@@ -6,5 +6,6 @@ from collections.abc import Hashable
 import numpy as np
 
 
-def fingerprint(values: np.ndarray | np.generic) -> Hashable:
-    return values.dtype, values.shape, hashlib.sha256(np.ascontiguousarray(values).data).digest()
+def fingerprint(values: np.ndarray) -> Hashable:
+    """Of an array in row-major order."""
+    return values.dtype, values.shape, hashlib.sha256(values.data).digest()

@@ -58,6 +58,7 @@ class Program:
 
     def array(self, kind: str, role: str, values: np.ndarray) -> str:
         """Adds a constant array, unless it has an equal one, and returns a pointer to it."""
+        values = np.asarray(values, order="C")
         if (key := (kind, fingerprint(values))) not in self._arrays:
             definition, self._arrays[key] = text.array(kind, self._name(role), values)
             self.constants += definition

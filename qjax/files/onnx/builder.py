@@ -81,13 +81,14 @@ class Builder:
 
     def constant(self, values: np.ndarray | np.generic) -> str:
         """Equal ones are stored once."""
+        values = np.asarray(values, order="C")
         if (key := fingerprint(values)) in self._constants:
             return self._constants[key]
         self._bytes += values.nbytes
         if self._bytes > MAX_BYTES:
             raise ValueError(f"The constants up to {self.scope!r} pass the 2 GiB of an .onnx file.")
         name = self._constants[key] = self._name("constant")
-        self.model.graph.initializer.append(numpy_helper.from_array(np.asarray(values), name))
+        self.model.graph.initializer.append(numpy_helper.from_array(values, name))
         return name
 
     def _name(self, role: str) -> str:

@@ -94,7 +94,7 @@ class Block:
 
     def constant(self, values: ArrayLike, dtype: DTypeLike) -> Tensor:
         """Equal ones are stored once."""
-        values = np.asarray(values).astype(dtype, copy=False)
+        values = np.asarray(values).astype(dtype, order="C", copy=False)
         if (key := fingerprint(values)) not in self._constants:
             self._constants[key] = self.new_constant(values, dtype)
         return self._constants[key]
