@@ -6,12 +6,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
 from jax.extend import core
 
 from qjax.errors import NotCalibratedError
 from qjax.kernels.weights.matrix import Matrix
-from qjax.numerics import fake_quant
 from qjax.numerics.exact import straight_through
 from qjax.recipe import Recipe
 from qjax.serving import moves, products
@@ -19,8 +17,10 @@ from qjax.serving.uses import PICK, find_uses
 from qjax.serving.views import Scanned, View, whole
 from qjax.serving.weight import Form, PackedWeight, form_of, is_packed
 from qjax.tracing import nesting
+from qjax.xla.dots import codes_to_keep
 from qjax.xla.engine import XlaEngine
 from qjax.xla.observations import Observations
+from qjax.xla.products import round_operand
 from qjax.xla.rewriting import Results, Rewriter
 from qjax.xla.roundings import FITTED, scales_at
 from qjax.xla.sites import Site
@@ -141,11 +141,12 @@ class ServingEngine:
         if own is None:
             return products.compute(equation, use, m, indices, xs)
         x = xs[own.position]
-        rounded[own.position] = fake_quant(x, own.spec, **scales_at(roundings, own, x, stored))
+        given = scales_at(roundings, own, x, stored)
+        rounded[own.position] = round_operand(x, own.spec, given)
         y = products.compute(equation, use, m, indices, rounded)
         if not products.suits_codes(equation, use, m, own.spec):
             return y
-        rounded[own.position] = self.xla.quantized(site, own.position, lax.stop_gradient(x), stored)
+        rounded[own.position] = codes_to_keep(x, own.spec, given)
         return straight_through(products.compute(equation, use, m, indices, rounded), y)
 
 

@@ -80,7 +80,7 @@ def _run(
 
     # One test for the whole model: a layer that chose for itself would have to find its maximum
     # before it could round, which is the pass that a history saves.
-    if histories := {name: x for name, x in ranges.items() if name.endswith(HISTORY)}:
+    if histories := {k: _informative(x) for k, x in ranges.items() if k.endswith(HISTORY)}:
         ranges |= _unless_set(histories, from_this_batch, jnp.all)
     if mode.frozen:
         engine.check_ships()
@@ -132,6 +132,11 @@ def initial_steps(learned: Learned) -> dict[str, jax.Array]:
 def _calibrated(ranges: Ranges) -> Ranges:
     """Those that eval mode cannot do without."""
     return {name: x for name, x in ranges.items() if not name.endswith(HISTORY)}
+
+
+def _informative(history: jax.Array) -> jax.Array:
+    """Empty if it holds only zeros, which say nothing of the scale that the next call needs."""
+    return jnp.where(history.any((-2, -1), keepdims=True), history, empty_range(history.shape))
 
 
 def _unless_set(ranges: Ranges, otherwise: Any, enough: Any = jnp.any) -> Ranges:

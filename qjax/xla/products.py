@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend import core
 
 from qjax.kernels.sharding import is_local
-from qjax.numerics import fake_quant
+from qjax.numerics import Spec, fake_quant
 from qjax.recipe.rules import GradientFormat
 from qjax.tracing import nesting
 from qjax.xla import backward
@@ -30,10 +30,9 @@ def product(
     """The result, and the operands as they were rounded. Where `gate` is false, nothing is."""
     rounded = list(operands)
     for (position, spec, *_), given in zip(roundings, scales, strict=True):
-        x = jnp.asarray(operands[position])
-        # A NaN has no code, and a run that has diverged must not look healthy.
-        as_it_is = jnp.isnan(x) if gate is None else jnp.isnan(x) | ~gate
-        rounded[position] = jnp.where(as_it_is, x, fake_quant(x, spec, **given))
+        rounded[position] = round_operand(x := jnp.asarray(operands[position]), spec, given)
+        if gate is not None:
+            rounded[position] = jnp.where(gate, rounded[position], x)
     if gradients:
         quantized = functools.partial(
             backward.product, equation, operands, rounded, roundings, scales, gradients, seed
@@ -48,6 +47,12 @@ def product(
     if equation.primitive.name == "dot_general" and is_local(equation.outvars[0].aval):
         return as_matrices(Dot.of(equation), *rounded), rounded
     return nesting.bind(equation, _gathered_once(equation, rounded))[0], rounded
+
+
+@jax.jit
+def round_operand(x: jax.Array, spec: Spec, given: dict[str, jax.Array]) -> jax.Array:
+    """A NaN has no code. It stays, since a run that has diverged must not look healthy."""
+    return jnp.where(jnp.isnan(x), x, fake_quant(x, spec, **given))
 
 
 def _gathered_once(equation: core.JaxprEqn, operands: list[Any]) -> list[Any]:

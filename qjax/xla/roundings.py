@@ -98,13 +98,8 @@ def _rounding(format: Format, operand: Operand, by_feature: bool) -> Rounding:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _observe(rounding: Rounding, x: jax.Array) -> jax.Array:
-    if rounding.history:
-        ends = jnp.stack(ranges.min_max(x))
-        # Zeros say nothing of the scale that the next call needs.
-        ends = jnp.where(ends.any(), ends, jnp.array(ranges.EMPTY, jnp.float32))
-        return jnp.broadcast_to(ends, rounding.range_shape(x.shape))
     if not (size := rounding.features_per_range):
-        return jnp.stack(ranges.min_max(x))
+        return jnp.broadcast_to(jnp.stack(ranges.min_max(x)), rounding.range_shape(x.shape))
     low, high = ranges.min_max(x, tuple(a for a in range(x.ndim) if a != rounding.spec.axis))
     ends = gathered(jnp.stack([-low, high], -1))
     ends = jnp.pad(ends, [(0, -len(ends) % size), (0, 0)], mode="edge").reshape(-1, size, 2).max(1)

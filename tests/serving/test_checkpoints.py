@@ -158,3 +158,19 @@ def test_scanned_attention_kernels_are_not_taken_for_convolutions(quantize):
     checkpoint({name: normal(*shape) for name, shape in shapes.items()})
     assert quantize("float w8.safetensors --recipe w8")[0] == 0
     assert {*load_file("w8.safetensors")} & {*shapes} == {"qkv.kernel", "out.kernel"}
+
+
+def test_a_float_layers_pattern_does_not_catch_a_packed_one_that_ends_alike(quantize):
+    checkpoint({"dense.weight": WEIGHT, "layers.0.dense.weight": WEIGHT})
+    pathlib.Path("r.yaml").write_text("{target: xla, rules: [{match: layers, weights: {}}]}")
+    assert quantize(f"float out --recipe r.yaml {FOR_PYTORCH}")[0] == 0
+    config = json.loads(pathlib.Path("out/config.json").read_text())["quantization_config"]
+    assert config["ignore"] == ["dense", "lm_head"]
+
+
+def test_other_weights_are_not_overwritten(quantize):
+    checkpoint({"a.weight": WEIGHT})
+    save_file({"precious": WEIGHT}, "other.safetensors")
+    assert "holds other weights" in quantize("float other.safetensors")[1]
+    assert [quantize("float own.safetensors")[0] for _ in range(2)] == [0, 0]
+    assert [*load_file("other.safetensors")] == ["precious"]

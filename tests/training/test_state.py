@@ -36,9 +36,10 @@ def test_the_first_step_is_well_scaled_in_either_mode(size):
     qmodel = qjax.wrap(model, "fp8-delayed", x)
     qmodel.eval()
     frozen = qmodel(x)
+    assert np.isinf(history_of(qmodel)).all()
     qmodel.train()
     qmodel(x * 0)
-    assert np.isinf(history_of(qmodel)).all()
+    assert not qjax.convert(qmodel)(x * 0).any()
     np.testing.assert_array_equal(qmodel(x), frozen)
     assert 1e-3 < error(frozen, model(x)) < 0.06
 

@@ -12,7 +12,9 @@ from qjax.numerics import Spec
 from qjax.recipe import Format, Recipe, Rule
 from qjax.tracing.naming import layer_name
 
-_TABLE = re.compile(r".*emb.*|wte|wpe|shared|relative_attention_bias", re.IGNORECASE)
+_TABLE = re.compile(
+    r"(.*_)?emb.*|.*embed(ding)?s?|wte|wpe|shared|relative_attention_bias", re.IGNORECASE
+)
 # Transformers' Conv1D is a dense layer that keeps its weight as Flax does.
 _CONV1D = ("c_attn", "q_attn", "c_proj", "c_fc")
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp")

@@ -165,11 +165,13 @@ def _configuration(choices: Sequence[Choice]) -> dict[str, Any]:
     }
     alike = collections.defaultdict(set)
     for module, scheme in modules.items():
-        alike[_pattern(module, r"\d+")].add(scheme)
+        parts = module.split(".")
+        for tail in (".".join(parts[start:]) for start in range(len(parts))):
+            for pattern in _patterns(tail):
+                alike[pattern].add(scheme)
     targets = collections.defaultdict(set)
     for module, scheme in modules.items():
-        numbered = _pattern(module, r"\d+")
-        targets[scheme].add(numbered if len(alike[numbered]) == 1 else _pattern(module))
+        targets[scheme].add(next((p for p in _patterns(module) if len(alike[p]) == 1), module))
     ignored = targets.pop("", set()) | {"lm_head"}
     groups = [json.loads(scheme) | {"targets": sorted(own)} for scheme, own in targets.items()]
     formats = {group["format"] for group in groups}
@@ -182,7 +184,8 @@ def _configuration(choices: Sequence[Choice]) -> dict[str, Any]:
     }
 
 
-def _pattern(module: str, number: str = "") -> str:
-    """With or without a prefix, which Transformers adds for a model with a head."""
-    parts = (number if number and part.isdigit() else re.escape(part) for part in module.split("."))
-    return r"re:(.*\.)?" + r"\.".join(parts) + "$"
+def _patterns(module: str) -> list[str]:
+    """For any layer number, then for this one. Transformers may add a prefix to the name."""
+    exact = [*map(re.escape, module.split("."))]
+    numbered = [r"\d+" if part.isdigit() else part for part in exact]
+    return [r"re:(.*\.)?" + r"\.".join(parts) + "$" for parts in (numbered, exact)]

@@ -106,8 +106,9 @@ def _files(path: pathlib.Path) -> tuple[list[pathlib.Path], set[str]]:
 
 
 def _check_shards(files: list[pathlib.Path]) -> None:
+    shards = sum(bool(_SHARD.fullmatch(file.stem)) for file in files)
     for file in files:
-        if _SHARD.fullmatch(file.stem) and (count := int(file.stem.split("-")[-1])) > len(files):
+        if _SHARD.fullmatch(file.stem) and (count := int(file.stem.split("-")[-1])) > shards:
             raise FileNotFoundError(
                 f"{file.name} is one of {count} shards. Name the folder that holds them all."
             )
