@@ -8,6 +8,7 @@ import pathlib
 import tempfile
 
 import jax
+import jax.numpy as jnp
 import qwix
 from flax import nnx
 
@@ -29,12 +30,20 @@ def models(x: jax.Array) -> dict[str, nnx.Module]:
     return found
 
 
+def plain_attention(q: jax.Array, k: jax.Array, v: jax.Array, **options: object) -> jax.Array:
+    """Flax's own uses vmap, inside which Qwix cannot keep its ranges."""
+    weights = jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", q / q.shape[-1] ** 0.5, k))
+    return jnp.einsum("bhqk,bkhd->bqhd", weights, v)
+
+
 def training() -> None:
     """Qwix rounds around float ops. Its norms and softmax are not what a runtime computes."""
     x = images(100, 28, 28, 1)
     found = models(x)
     provider = qwix.OdmlQatProvider(QWIX_RULES, strict=False)
-    found["Qwix"] = qwix.quantize_model(nnx.clone(found["float"]), provider, x)
+    peer = nnx.clone(found["float"])
+    peer.set_attributes(attention_fn=plain_attention)
+    found["Qwix"] = qwix.quantize_model(peer, provider, x)
     for model in found.values():
         model.train()
     steps = {name: compiled_step(model, x)[1] for name, model in found.items()}

@@ -6,6 +6,8 @@ from typing import Any
 import jax
 from jax.extend import core
 
+from qjax.tracing import source
+
 # Calls that only group equations, with the parameter that holds them.
 GROUPING = {"jit": "jaxpr", "remat2": "jaxpr", "closed_call": "call_jaxpr"}
 # Calls that carry a gradient rule. Their body is the parameter "call_jaxpr".
@@ -15,6 +17,14 @@ CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 def opened(closed: Any) -> tuple[Any, Sequence[Any]]:
     """A jaxpr, closed or not, and its constants."""
     return getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+
+
+def is_softmax(equation: core.JaxprEqn) -> bool:
+    """Whether it is JAX's own softmax, which later versions wrap in a rule for its gradient."""
+    if equation.primitive.name not in CUSTOM:
+        return False
+    body = opened(equation.params["call_jaxpr"])[0]
+    return source.is_library_function(body) and body.debug_info.func_name == "_softmax"
 
 
 def bind(equation: core.JaxprEqn, arrays: Sequence[Any], **changed: Any) -> list[jax.Array]:

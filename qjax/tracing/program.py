@@ -152,6 +152,8 @@ def _flatten(
             # JAX traces its own functions once, so their equations point at the first caller.
             cached = source.is_library_function(nesting.opened(inner)[0])
             outputs = _flatten(inner, inputs, equations, traceback if cached else call_site, anchor)
+        elif nesting.is_softmax(original):
+            outputs = _flatten(original.params["call_jaxpr"], inputs, equations, traceback)
         elif original.primitive.name == "scan" and any(v.is_activation for v in inputs):
             marks = [value.is_activation for value in inputs]
             copies = scans.unrolled(original, marks, _growing(original, marks))

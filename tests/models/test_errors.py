@@ -23,7 +23,7 @@ def dense():
         (lambda m, x: jnp.cumsum(m.a(x), 1), "`cumsum`"),
         (lambda m, x: nnx.softmax(m.a(x) + x), "added to the logits.*as booleans"),
         (lambda m, x: jnp.where(x > 0, m.a(x), -1e9), "no softmax follows"),
-        (lambda m, x: m.norm(x), "`rsqrt` in GroupNorm.*own statistics"),
+        (lambda m, x: m.norm(x), "`rsqrt` in LayerNorm.*own statistics"),
         (lambda m, x: m.a.kernel[...][x.astype(int)], "indices come from `convert_element_type`"),
         (lambda m, x: jnp.maximum(x, m.a(x)), "`max`"),
         (lambda m, x: m.a(x).argmax(1), "`argmax`"),
@@ -33,7 +33,7 @@ def dense():
     ],
 )
 def test_an_op_with_no_integer_form_is_named_with_its_line(forward, message):
-    model = Net(forward, a=dense(), norm=nnx.GroupNorm(6, 2, rngs=nnx.Rngs(0)))
+    model = Net(forward, a=dense(), norm=nnx.LayerNorm(6, reduction_axes=0, rngs=nnx.Rngs(0)))
     with pytest.raises(qjax.UnsupportedOpError, match=message) as raised:
         qjax.wrap(model, "int8", X)
     assert f"test_errors.py:{forward.__code__.co_firstlineno}: (lambda m, x" in str(raised.value)

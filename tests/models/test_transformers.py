@@ -152,14 +152,14 @@ class TestLayers:
             centred = x - x.mean(-1, keepdims=True)
             return [
                 m.layer(x),
-                m.instance(x),
+                m.group(x),
                 centred / (x.std(-1, keepdims=True) + 1e-6) * m.gain[...] + 1,
                 (1 + m.gain[...]) * (x * jax.lax.rsqrt((x**2).mean(-1, keepdims=True) + 0.5)),
                 x / jnp.linalg.norm(x, axis=-1, keepdims=True),
             ]
 
         layer = nnx.LayerNorm(8, epsilon=2, use_fast_variance=False, rngs=RNGS)
-        model = Net(forward, layer=layer, instance=nnx.InstanceNorm(8, rngs=RNGS))
+        model = Net(forward, layer=layer, group=nnx.GroupNorm(8, 2, rngs=RNGS))
         model.gain = nnx.Param(normal(8))
         assert_file_is_close(shaken(model), tmp_path, X + 1, tolerance=0.001)
 

@@ -113,7 +113,7 @@ def _lift_equation(builder: Builder, equation: Equation) -> None:
     if any(value.is_random for value in equation.inputs):
         raise unsupported(equation, f"it is random in eval mode. {_MODE_HINT}")
     if _is_inverse_root(equation) and _is_statistic(equation.inputs[0]):
-        reason = "only layer, RMS and instance norms may normalize by the input's own statistics"
+        reason = "only layer, group and RMS norms may normalize by the input's own statistics"
         raise unsupported(equation, f"{reason}. {_MODE_HINT}")
     if not all(all(value.shape) for value in equation.outputs if builder.readers[value]):
         if all(r and r.name == "concatenate" for v in equation.outputs for r in builder.readers[v]):

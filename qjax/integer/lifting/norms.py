@@ -1,4 +1,4 @@
-"""The rule for layer norms and RMS norms."""
+"""The rule for layer, group and RMS norms."""
 
 import functools
 
@@ -24,8 +24,8 @@ def recognize(equation: Equation) -> Pattern | None:
 
 def _lift(norm: Norm, builder: Builder, equation: Equation) -> None:
     (y,), shape = equation.outputs, norm.x.shape
-    rows = [*([axis] for axis in range(len(shape)) if axis not in norm.axes), list(norm.axes)]
-    merged = layout.merged_shape(shape, rows)
+    rows = [*([axis] for axis in range(len(norm.shape)) if axis not in norm.axes), list(norm.axes)]
+    merged = layout.merged_shape(norm.shape, rows)
     if merged[-1] > MAX_LENGTH:
         raise unsupported(equation, f"it is a norm over more than {MAX_LENGTH:,} values")
     gains = [compact(gain) for gain in norm.gains]
@@ -35,12 +35,14 @@ def _lift(norm: Norm, builder: Builder, equation: Equation) -> None:
 
     (tensor,) = builder.begin(norm.x)
     name = builder.name_from_parameters(epilogue.constants) or builder.name_after("norm", tensor)
-    tensor = builder.emit_all(layout.merge_axes(shape, rows), tensor)
+    tensor = builder.emit_all(layout.reshape(shape, norm.shape), tensor)
+    tensor = builder.emit_all(layout.merge_axes(norm.shape, rows), tensor)
     op = ops.Normalize(merged[-1], norm.centred, norm.epsilon)
     tensor = builder.emit(op, tensor, name=builder.unique(f"{name}/normalize"))
     tensor = builder.emit(ops.Reshape(merged), tensor)
     groups = layout.by_channel(len(shape), channels)
-    tensor = builder.emit_all(layout.split_axes(shape, rows), tensor)
+    tensor = builder.emit_all(layout.split_axes(norm.shape, rows), tensor)
+    tensor = builder.emit_all(layout.reshape(norm.shape, shape), tensor)
     tensor = builder.emit_all(layout.merge_axes(shape, groups), tensor)
     tensor = emit_sum(builder, Window((1, 1)), tensor, epilogue, norm.factor, name=name)
     builder.norms.add(tensor)
