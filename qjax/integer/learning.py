@@ -130,4 +130,4 @@ def _least_squares(y: jax.Array, ends: jax.Array, bits: int) -> jax.Array:
         candidates = jnp.where(moves[None], shares[:, None] * ends[None], best[None])
         return candidates[jnp.argmin(lax.map(error, candidates))], None
 
-    return lax.scan(improve, ends, np.array([[1, 1], [1, 0], [0, 1]], bool))[0] * unit
+    return lax.scan(improve, ends, jnp.array([[1, 1], [1, 0], [0, 1]], bool))[0] * unit

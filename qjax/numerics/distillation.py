@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import lax
 from jax.typing import ArrayLike
 
@@ -24,7 +23,8 @@ def distillation_loss(
         )
     if not temperature > 0:
         raise ValueError(f"temperature must be positive; got {temperature}.")
-    targets = jax.nn.softmax(lax.stop_gradient(teacher) / temperature)
-    # A class that both mask with -inf would give 0 * inf.
-    guesses = jnp.where(targets > 0, jax.nn.log_softmax(student / temperature), 0)
-    return optax.losses.kl_divergence(guesses, targets) * temperature**2
+    wanted, given = (
+        jax.nn.log_softmax(x / temperature) for x in (lax.stop_gradient(teacher), student)
+    )
+    gaps = jnp.where(wanted == -jnp.inf, 0, wanted - given)  # A masked class would give 0 * inf.
+    return jnp.sum(jnp.exp(wanted) * gaps, -1) * temperature**2

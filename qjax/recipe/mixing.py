@@ -116,7 +116,7 @@ def _by_layer(base: Recipe, chosen: Mapping[str, str], trial: Trial) -> Recipe:
         bits = trial.input_bits.get(name)
         if bits and rule and rule.activations and rule.activations.width.bits != bits:
             fields["activations"] = {"format": f"int{bits}"}  # A first layer, which was spared.
-        formats = {key: fields[key] for key in ("weights", "activations") if key in fields}
+        formats = {key: value for key, value in fields.items() if key not in ("match", "ops")}
         rules.setdefault((path, kind), {"match": glob.escape(path), "ops": [kind], **formats})
     deepest_first = sorted(rules, key=lambda key: -key[0].count("/"))
     others = [_with_weights(base, rule, None) for rule in base.rules if id(rule) in remaining]

@@ -6,8 +6,7 @@ import pytest
 import scipy.special
 from flax import nnx
 
-from qjax.nnx.batch_norm import reestimate_batch_norm
-from qjax.numerics.distillation import distillation_loss
+from qjax import distillation_loss, reestimate_batch_norm
 from tests.models.support import Net, calibrated, normal
 
 X = normal(96, 8) + 2

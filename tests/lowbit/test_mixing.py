@@ -9,8 +9,6 @@ from flax import linen as nn
 from flax import nnx
 
 import qjax
-from qjax.linen.mixing import mix_precision as mix_linen
-from qjax.nnx.mixing import mix_precision
 from qjax.recipe.mixing import knapsack
 from tests.models.support import Net, calibrated, normal, relative_error
 
@@ -35,7 +33,7 @@ def test_the_result_fits_beats_the_uniform_recipe_and_can_be_saved(preset, tmp_p
     base["rules"][0]["weights"]["format"] = "int4"
     uniform = calibrated(model, X, recipe=qjax.Recipe(**base))
     before = qjax.report(uniform, X)
-    recipe = mix_precision(
+    recipe = qjax.mix_precision(
         model, preset, [X], max_bytes=before.bytes_after, formats=["int2", "int8"]
     )
     (tmp_path / "mixed.yaml").write_text(recipe.to_yaml())
@@ -59,11 +57,13 @@ def test_in_linen_what_the_recipe_leaves_in_float_stays_so():
     variables = model.init(jax.random.key(0), X)
     base = qjax.Recipe(target="xla", rules=[{"match": "layers_0"}, {"weights": {}}])
     arguments = {"batches": [X, X[:5]], "formats": ["int4", "int8"]}
-    recipe = mix_linen(model, variables, base, max_bytes=1400, **arguments)
+    recipe = qjax.linen.mix_precision(model, variables, base, max_bytes=1400, **arguments)
     weights = [recipe.rule_for(f"layers_{i}", "dense").weights for i in range(3)]
     assert [w and w.format for w in weights] == [None, "int4", "int8"]
     with pytest.raises(ValueError, match="at least 1216"):
-        mix_linen(model, variables, base, max_bytes=1215, batches=[X], formats=["int4"])
+        qjax.linen.mix_precision(
+            model, variables, base, max_bytes=1215, batches=[X], formats=["int4"]
+        )
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,9 @@ def test_in_linen_what_the_recipe_leaves_in_float_stays_so():
 )
 def test_bad_arguments_are_named(change, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        mix_precision(lopsided(), **{"recipe": "int8", "batches": [X], "max_bytes": 1e6} | change)
+        qjax.mix_precision(
+            lopsided(), **{"recipe": "int8", "batches": [X], "max_bytes": 1e6} | change
+        )
 
 
 @pytest.mark.parametrize("seed", range(20))
