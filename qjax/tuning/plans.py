@@ -65,7 +65,8 @@ def plan(engine: XlaEngine, state: Sequence[Any], inputs: Sequence[Any], compile
     program, visits, counters = unroll(engine.body, wanted, state, inputs)
     arrays = dict(zip(program.state, [*state, *counters], strict=True))
     uses = [_use(visit, specs.get(visit.site), program.state, arrays) for visit in visits]
-    outputs = list(dict.fromkeys(jax.tree.leaves(engine.tree.unflatten(program.result)[0])))
+    output, _ = jax.tree.unflatten(engine.tree, program.result)
+    outputs = list(dict.fromkeys(jax.tree.leaves(output)))
     needed = ancestry([*outputs, *(use.result for use in uses)], lambda value: False)
     _check_no_other_reader(needed, uses, program.state)
     _find_residuals(needed, uses, outputs)

@@ -19,7 +19,7 @@ from qjax.numerics.grid import snap
 
 _SLICES = 16  # Outputs are rounded in this many turns.
 _PANEL = 32  # Inputs whose errors are passed on in one matmul.
-_CLIPS = np.float32(list(itertools.product((1, 0.92, 0.84, 0.76), repeat=2)))
+_CLIPS = np.array(list(itertools.product((1, 0.92, 0.84, 0.76), repeat=2)), np.float32)
 
 
 class Grid(NamedTuple):

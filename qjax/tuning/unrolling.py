@@ -22,7 +22,7 @@ _MARK = "qjax.tuning"
 
 class Visit(NamedTuple):
     site: Site
-    index: tuple[int, ...]  # In the site's stack.
+    place: tuple[int, ...]  # In the site's stack.
     equation: Equation
 
 

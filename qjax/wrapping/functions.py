@@ -80,7 +80,7 @@ class Transformed:
 
         found = calibration.calibrate(prepare, batches, self.example, options, progress)
         leaves, tree = jax.tree.flatten(params, is_packed)
-        return tree.unflatten(replaced(leaves, found.leaves)), _state(found.ranges)
+        return jax.tree.unflatten(tree, replaced(leaves, found.leaves)), _state(found.ranges)
 
     def with_steps(self, params: Any) -> WithSteps:
         """For a recipe that learns step sizes: what to pass and train in place of `params`.
