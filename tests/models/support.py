@@ -79,6 +79,7 @@ def on_reals(path, inputs):
     """Real values in and out of LiteRT, by the file's own scales and with no help from qjax."""
     interpreter = Interpreter(str(path), experimental_op_resolver_type=OpResolverType.BUILTIN_REF)
     interpreter.allocate_tensors()
+    assert all(np.issubdtype(t["dtype"], np.integer) for t in interpreter.get_tensor_details())
     for details, x in zip(interpreter.get_input_details(), inputs, strict=True):
         scale, zero_point = details["quantization"]
         limits = np.iinfo(details["dtype"])

@@ -101,6 +101,14 @@ def test_a_file_of_format_version_1_still_gives_its_outputs():
     np.testing.assert_array_equal(outputs["logits"], recorded["logits"])
 
 
+@pytest.mark.usefixtures("quick_compiles")
+def test_a_file_of_format_version_2_still_gives_its_outputs():
+    """It has an embedding, 3-bit weights, int8 and int16 ops, and tables that are stored once."""
+    recorded = safetensors.numpy.load_file(STORED / "v2_codes.safetensors")
+    outputs = qjax.load(STORED / "v2_model.safetensors").run(recorded["ids"])
+    np.testing.assert_array_equal(outputs, recorded["outputs"], strict=True)
+
+
 def test_no_damage_goes_unnoticed(converted, saved):
     data, rng = saved.read_bytes(), np.random.default_rng(0)
     damaged = [data[:length] for length in (0, 7, 100, len(data) - 1)] + [data + b"\0"]
