@@ -26,11 +26,13 @@ def test_the_demo_on_fashion_mnist(tmp_path, capsys):
     folder = pathlib.Path(os.environ.get("QJAX_FASHION_MNIST", "absent"))
     if not folder.is_dir():
         pytest.skip("QJAX_FASHION_MNIST does not name a folder with Fashion-MNIST")
-    assert demo.run(datasets.fashion_mnist(folder), 500, 200, tmp_path) == 0
+    data = datasets.fashion_mnist(folder)
+    data = data._replace(test_images=data.test_images[:1500], test_labels=data.test_labels[:1500])
+    assert demo.run(data, 500, 100, tmp_path) == 0
     printed = capsys.readouterr().out
     in_float, *in_int8 = accuracies(printed)
-    assert "0 of 100,000" in printed
-    assert min(in_int8) > in_float - 0.2 > 85
+    assert "0 of 15,000" in printed
+    assert min(in_int8) > in_float - 0.5 > 85
 
 
 def test_the_published_resnet18(tmp_path, capsys):

@@ -66,7 +66,6 @@ def int8_dot(
     return straight_through(value, as_matrices(dot, x, y))
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def as_matrices(dot: Dot, x: jax.Array, y: jax.Array) -> jax.Array:
     """The product in float. With more axes, XLA copies each gradient to transpose it."""
     shared, matrices = len(dot.axes.batch[0]), []

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import qjax
 from qjax.integer import ops
 from qjax.integer.graph import Graph, Node, Port, Quantization, output_shape
 from qjax.integer.grid import Grid
@@ -57,7 +58,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("op", CASES, ids=ops.name_of)
-def test_all_runtimes_give_the_ops_bits(op):
+def test_all_runtimes_give_the_ops_bits(op, tmp_path):
     shapes, params, settings = CASES[op]
     inputs, nodes, outputs, grids, constants = [], [], [], {}, {}
     for index, (*sources, grid) in enumerate(settings):
@@ -77,4 +78,9 @@ def test_all_runtimes_give_the_ops_bits(op):
     model = IntegerModel(Quantization(grids, constants), graph, *trees)
     xs = [codes(port.shape, grids[port.name], seed) for seed, port in enumerate(inputs)]
     assert max(len(np.unique(y)) for y in model.run(*xs)) > 100
-    assert_runtimes_agree(model, *xs)
+    # TOSA cannot clip a 48-bit sum, so it refuses the extreme factors of these two.
+    too_steep = type(op) in (ops.MatMul16, ops.Dense16)
+    assert_runtimes_agree(model, *xs, but=".tosa" if too_steep else None)
+    if too_steep:
+        with pytest.raises(qjax.UnsupportedOpError, match="65,536 times"):
+            qjax.export(model, tmp_path / "steep.tosa")

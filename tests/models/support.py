@@ -62,17 +62,21 @@ def assert_same_bits(wrapped, folder, *inputs):
     return converted
 
 
-def assert_runtimes_agree(model, *codes, imported=False):
+def assert_runtimes_agree(model, *codes, imported=False, but=None):
     """For an imported model, where its format does not own up to inexact nodes."""
     using = [
         runtime
         for runtime in runtimes.installed()
-        if not imported
-        or runtime.name == "LiteRT reference"
-        or not qjax.files.inexact(model, runtime.suffix)
+        if runtime.suffix != but
+        and (
+            not imported
+            or runtime.name == "LiteRT reference"
+            or not qjax.files.inexact(model, runtime.suffix)
+        )
     ]
     results = qjax.verify(model, *codes, using=using)
-    assert [result for result in results if result.differing or not result.compared] == []
+    failed = [result for result in results if result.differing or not result.compared]
+    assert not failed, failed
 
 
 def on_reals(path, inputs):

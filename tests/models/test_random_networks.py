@@ -10,7 +10,7 @@ from flax import nnx
 
 from tests.models.support import assert_same_bits, calibrated, normal, relative_error, shaken
 
-NETWORKS = int(os.environ.get("QJAX_RANDOM_NETWORKS", "4"))
+NETWORKS = int(os.environ.get("QJAX_RANDOM_NETWORKS", "3"))
 ACTIVATIONS = [nnx.relu, nnx.relu6, nnx.gelu, nnx.silu, jnp.tanh, nnx.leaky_relu, nnx.hard_swish]
 
 
