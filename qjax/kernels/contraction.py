@@ -38,6 +38,12 @@ class Contraction(NamedTuple):
         """An operand with its batch axes first, and its summed ones last."""
         return x.transpose(*self.batch[side], *self.free(side), *self.summed[side])
 
+    def after_arranging(self, side: int) -> "Contraction":
+        summed, batch = list(self.summed), list(self.batch)
+        summed[side] = tuple(range(self.ranks[side] - len(summed[side]), self.ranks[side]))
+        batch[side] = tuple(range(len(batch[side])))
+        return Contraction((summed[0], summed[1]), (batch[0], batch[1]), self.ranks)
+
     def along_result(self, side: int, scale: jax.Array) -> jax.Array:
         """Scales that are constant along the sum, shaped to broadcast against the result."""
         if not scale.ndim:

@@ -25,14 +25,8 @@ def scaled_dot(
         return lax.dot_general(a, b, axes.numbers, out_sharding=out_sharding)
     # bfloat16 has the range of float32, and a matmul that writes it moves half as many bytes.
     in_float = jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32
-    multiply = functools.partial(
-        _sums,
-        shared=len(axes.batch[0]),
-        summed=len(axes.summed[0]),
-        dtype=jnp.int32 if lhs.spec.element.is_integer else in_float,
-        out_sharding=out_sharding,
-    )
-    sums = multiply(*(axes.arranged(side, _eight_bits(q)) for side, q in enumerate((lhs, rhs))))
+    sum_type = jnp.int32 if lhs.spec.element.is_integer else in_float
+    sums = _sums(_eight_bits(lhs), _eight_bits(rhs), axes, sum_type, out_sharding)
     first, second = (
         sharded_like(axes.along_result(side, q.scale), sums) for side, q in enumerate((lhs, rhs))
     )
@@ -59,43 +53,39 @@ def _eight_bits(q: QArray) -> jax.Array:
     return q.codes.astype(jnp.int8) if q.spec.element.is_integer else q.codes
 
 
-def _sums(
-    a: jax.Array, b: jax.Array, *, shared: int, summed: int, dtype: Any, out_sharding: Any
-) -> jax.Array:
-    """Of operands whose first axes are `shared`, and whose last are `summed`."""
-    if dtype == jnp.int32 and math.prod(a.shape[-summed:]) > _MAX_INT32_TERMS:
+def _sums(a: jax.Array, b: jax.Array, axes: Contraction, dtype: Any, sharding: Any) -> jax.Array:
+    lengths = [a.shape[axis] for axis in axes.summed[0]]
+    if dtype == jnp.int32 and math.prod(lengths) > _MAX_INT32_TERMS:
         # A weight's gradient sums over all tokens, which may overflow int32.
-        longest = max(range(-summed, 0), key=lambda axis: (a.shape[axis], axis))
-        options = {"shared": shared, "summed": summed, "out_sharding": out_sharding}
+        halved = (own[lengths.index(max(lengths))] for own in axes.summed)
         even, odd = (
-            _sums(*pair, dtype=dtype, **options).astype(jnp.float32)
-            for pair in zip(_halves(a, longest), _halves(b, longest), strict=True)
+            _sums(x, y, axes, dtype, sharding).astype(jnp.float32)
+            for x, y in zip(*map(_halves, (a, b), halved), strict=True)
         )
         return even + odd
 
-    def dot(a: jax.Array, b: jax.Array) -> jax.Array:
-        last = tuple(tuple(range(x.ndim - summed, x.ndim)) for x in (a, b))
-        numbers: Any = last, (tuple(range(shared)),) * 2
-        return lax.dot_general(a, b, numbers, None, dtype, out_sharding=out_sharding)
+    def dot(a: jax.Array, b: jax.Array, axes: Contraction = axes) -> jax.Array:
+        return lax.dot_general(a, b, axes.numbers, None, dtype, out_sharding=sharding)
 
     def on_cpu(a: jax.Array, b: jax.Array) -> jax.Array:
         if dtype != jnp.int32:
             return dot(a.astype(jnp.float32), b.astype(jnp.float32))
-        if math.prod(a.shape[shared:-summed]) == 1:  # XLA would widen all of `b` to int32.
+        # XLA leaves its int8 kernel, and widens both sides, for one row or a transposed left side.
+        a, by_rows = axes.arranged(0, a), functools.partial(dot, axes=axes.after_arranging(0))
+        if math.prod(a.shape[axis] for axis in axes.in_result(0)) == 1:
             twice = lax.optimization_barrier(jnp.stack([a, a]))
-            return lax.optimization_barrier(jax.vmap(dot, (0, None))(twice, b))[0]
-        # With the left side transposed it takes three times as long.
-        return dot(pinned(a) if is_local(jax.typeof(a)) else a, b)
+            return lax.optimization_barrier(jax.vmap(by_rows, (0, None))(twice, b))[0]
+        return by_rows(pinned(a) if is_local(jax.typeof(a)) else a, b)
 
     def on_cuda(a: jax.Array, b: jax.Array) -> jax.Array:
-        return dot(for_tensor_cores(a, summed), for_tensor_cores(b, summed))
+        a, b = (for_tensor_cores(axes.arranged(*pair), len(lengths)) for pair in enumerate((a, b)))
+        return dot(a, b, axes.after_arranging(0).after_arranging(1))
 
     return lax.platform_dependent(a, b, cpu=on_cpu, cuda=on_cuda, default=dot)
 
 
 def _halves(x: jax.Array, axis: int) -> list[jax.Array]:
     """The even and the odd indices, which unlike two slices leave each shard where it is."""
-    axis %= x.ndim
     if jax.typeof(x).sharding.shard_shape(x.shape)[axis] % 2 or x.shape[axis] % 2:
         x = jnp.pad(gathered(x), [(0, n % 2 * (i == axis)) for i, n in enumerate(x.shape)])
     pairs = x.reshape(*x.shape[:axis], -1, 2, *x.shape[axis + 1 :])
