@@ -45,7 +45,9 @@ def example(spec, rows, shape):
     return x, weights, q, x.astype(np.float64) @ np.asarray(dequantize(q), np.float64).T
 
 
-@pytest.mark.skipif(not hasattr(plgpu, "force_gpu_interpret_mode"), reason="needs a newer JAX")
+@pytest.mark.skipif(
+    jax.__version_info__ < (0, 12), reason="the interpreter takes no operand from registers"
+)
 @pytest.mark.parametrize(("spec", "rows", "shape"), CASES)
 def test_the_kernel_gives_the_product_when_interpreted(spec, rows, shape):
     x, weights, _, wanted = example(spec, rows, shape)
