@@ -53,7 +53,7 @@ def dot_general(
         check = functools.partial(
             lax.dot_general, dimension_numbers=dimension_numbers, out_sharding=out_sharding
         )
-        jax.eval_shape(check, *(q.spec.element.decode(q.codes) for q in (lhs, rhs)))
+        jax.eval_shape(lambda: check(*(q.spec.element.decode(q.codes) for q in (lhs, rhs))))
         if runs_on_codes(lhs.spec, rhs.spec, Contraction.of(dimension_numbers, lhs, rhs)):
             dtype = preferred_element_type or jnp.promote_types(lhs.dtype, rhs.dtype)
             return scaled_dot(lhs, rhs, dimension_numbers, dtype, out_sharding)
