@@ -58,11 +58,11 @@ class LanguageModel(nnx.Module):
         shape = (batch, self.cache_shape[0], positions, self.cache_shape[1])
         return [Cache(jnp.zeros(shape), jnp.zeros(shape)) for _ in self.blocks]
 
-    def _embedded(self, tokens: jax.Array, start: Any) -> jax.Array:
+    def embedded(self, tokens: jax.Array, start: Any) -> jax.Array:
         return self.embed(tokens)
 
     def _hidden(self, tokens: jax.Array, caches: list, start: Any) -> tuple[jax.Array, list[Cache]]:
-        x, written = self._embedded(tokens, start), []
+        x, written = self.embedded(tokens, start), []
         for block, cache in zip(self.blocks, caches, strict=True):
             x, cache = block(x, cache, start)
             written.append(cache)
@@ -96,7 +96,7 @@ class Gpt2(LanguageModel):
         self.blocks = nnx.List([Gpt2Block(config, rngs) for _ in range(config["n_layer"])])
         self.norm = nnx.LayerNorm(width, epsilon=config["layer_norm_epsilon"], rngs=rngs)
 
-    def _embedded(self, tokens: jax.Array, start: Any) -> jax.Array:
+    def embedded(self, tokens: jax.Array, start: Any) -> jax.Array:
         positions = lax.dynamic_slice_in_dim(self.positions[...], start, tokens.shape[1])
         return self.embed(tokens) + positions[None]
 
