@@ -81,6 +81,48 @@ def test_linen_and_functions(tmp_path):
         qjax.export(converted, tmp_path / "m.tflite")
 
 
+class Stack(nn.Module):
+    depth: int = 2
+    width: int = 8
+    biased: bool = True
+
+    @nn.compact
+    def __call__(self, batch, *, train):
+        x = batch["x"]
+        for _ in range(self.depth):
+            x = nn.Dense(self.width, use_bias=self.biased)(x)
+        return x * self.param("only_in_training", nn.initializers.ones, ()) if train else x
+
+
+def test_a_linen_module_is_checked_without_its_variables(tmp_path):
+    path, batch = tmp_path / "m.safetensors", {"x": X}
+    like = jax.eval_shape(lambda: Stack().init(jax.random.key(0), batch, train=True))
+    variables = jax.tree.map(lambda x: np.asarray(normal(*x.shape)), like)
+    converted = qjax.linen.convert(qjax.linen.wrap(Stack(), "w8", batch, train=False), variables)
+    qjax.export(converted, path)
+    qjax.export(loaded := qjax.load(path, Stack()), path)
+    assert_same_state(loaded, converted)
+    for other, message in [
+        (Stack(depth=1), "'params/Dense_1/bias', which the model does not read"),
+        (Stack(biased=False), "'params/Dense_0/bias', which the model does not read"),
+        (Stack(depth=3), "does not fit the file.*Dense_2"),
+        (Stack(width=9), "does not fit the file.*Dense_0"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            qjax.load(path, other)
+
+
+@pytest.mark.parametrize("changed", [b'"I32","shape":[16]', b'"F32","shape":[4,4]'])
+def test_a_changed_type_or_shape_in_the_header_is_damage(changed, tmp_path):
+    qjax.export(qjax.convert(qjax.wrap(build(), "w4", X)), path := tmp_path / "m.safetensors")
+    contents, entry = path.read_bytes(), b'"a/bias":{"dtype":'
+    length = int.from_bytes(contents[:8], "little")
+    header = contents[8 : 8 + length].replace(entry + b'"F32","shape":[16]', entry + changed)
+    path.write_bytes(len(header).to_bytes(8, "little") + header + contents[8 + length :])
+    with pytest.raises(qjax.FileFormatError, match="'a/bias' does not match its checksum"):
+        qjax.load(path, nnx.eval_shape(build))
+
+
 def test_mistakes_and_damage_are_named(tmp_path):
     abstract, path, contents = (
         nnx.eval_shape(Language),

@@ -4,7 +4,7 @@ import pathlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from qjax.files import packed, streaming
+from qjax.files import packed
 from qjax.files.checkpoints import compressed_tensors
 from qjax.files.checkpoints.choice import Choice, check_needs_no_data, choose
 from qjax.files.checkpoints.source import Checkpoint
@@ -30,7 +30,7 @@ def quantize_checkpoint(
     checkpoint = Checkpoint(source)
     if destination.exists() and any(map(destination.samefile, checkpoint.paths)):
         raise ValueError(f"{destination} is the source itself. Choose another name.")
-    if destination.is_file() and packed.KEY not in streaming.Reader(destination).metadata:
+    if destination.is_file() and not packed.holds_packed_weights(destination):
         raise FileExistsError(f"{destination} exists and holds other weights. Choose another name.")
     choices = choose(checkpoint, recipe)
     if for_pytorch:
