@@ -8,7 +8,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from qjax.numerics.checks import as_real, as_scale, check_choice
-from qjax.numerics.exact import straight_through
+from qjax.numerics.exact import map_gradient, straight_through
 from qjax.numerics.fake import fake_quant
 from qjax.numerics.formats import FORMATS, format_name
 from qjax.numerics.spec import Spec
@@ -42,7 +42,7 @@ def round_gradient(
     x, spec = as_real(x), spec if isinstance(spec, Spec) else Spec(spec)
     scale = None if scale is None else as_scale(scale)
     spec.block_shape(x.shape)  # A bad axis is reported here, not in the backward pass.
-    return _round_gradient(x, spec, scale, key)
+    return map_gradient(_rounded, x, spec, scale, key)
 
 
 @functools.partial(jax.jit, static_argnames=("name", "saturate"))
@@ -58,18 +58,9 @@ def _cast(x: jax.Array, name: str, saturate: bool) -> jax.Array:
     return element.encode(straight_through(rounded, x))
 
 
-@jax.custom_vjp
-def _round_gradient(
-    x: jax.Array, spec: Spec, scale: ArrayLike | None, key: jax.Array | None
+def _rounded(
+    gradient: jax.Array, spec: Spec, scale: ArrayLike | None, key: jax.Array | None
 ) -> jax.Array:
-    return x
-
-
-def _backward(settings: tuple, gradient: jax.Array) -> tuple:
-    spec, scale, key = settings
     # An overflow must stay visible to whoever skips such steps, so it is not saturated away.
     rounded = fake_quant(gradient, spec, scale=scale, key=key)
-    return jnp.where(jnp.isfinite(gradient), rounded, gradient), None, None, None
-
-
-_round_gradient.defvjp(lambda x, *settings: (x, settings), _backward)
+    return jnp.where(jnp.isfinite(gradient), rounded, gradient)

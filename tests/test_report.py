@@ -323,6 +323,8 @@ def test_bad_input_is_named(integer_mlp, tmp_path):
         (TypeError, "qjax.wrap returned", lambda: qjax.report(Mlp(), X)),
         (TypeError, "qjax.linen.report", lambda: qjax.report(nn.Dense(2), X)),
         (TypeError, "params=", lambda: qjax.report(qjax.transform(dense, "w8"), X)),
+        (TypeError, "one batch, not a list", lambda: qjax.report(wrapped, [X])),
+        (TypeError, "one batch, not a list", lambda: report_on(dense, [W4], {"w": X.T}, [X])),
         (ValueError, "empty batch", lambda: qjax.report(wrapped, X[:0])),
         (qjax.NotCalibratedError, "calibrate", lambda: qjax.report(qjax.wrap(Mlp(), "int8", X), X)),
         (ValueError, "to_dict", lambda: report.save(tmp_path / "report.json")),

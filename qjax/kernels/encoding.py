@@ -13,6 +13,12 @@ from qjax.numerics import QArray, Spec, ranges, scale_and_zero_point
 from qjax.numerics.exact import TINY, divide, settled
 from qjax.numerics.grid import snap
 from qjax.numerics.groups import Groups
+from qjax.numerics.scales import by_magnitude
+
+
+def can_encode(spec: Spec) -> bool:
+    """Whether each group's scale follows from its own largest magnitude, and from nothing else."""
+    return by_magnitude(spec) and not spec.has_tensor_scale
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
@@ -42,7 +48,7 @@ def _refuse(*_: object) -> NoReturn:
 
 
 def encode(x: jax.Array, spec: Spec, scale: jax.Array | None = None) -> QArray:
-    """The codes that `quantize` gives for a spec that scales by magnitude, with other scales for
+    """The codes that `quantize` gives for a spec that it `can_encode`, with other scales for
     two kinds of group. One of zeros gets the least scale, since a scale weighs its row in the
     backward pass. One with a NaN or an infinity gets NaN, so that an overflow stays visible.
 

@@ -8,12 +8,23 @@ from typing import Any
 import jax
 from flax import linen as nn
 from flax import traverse_util
+from flax.core import FrozenDict
 
 from qjax.serving.weight import is_packed
 from qjax.wrapping.arguments import Signature
+from qjax.wrapping.settings import contents, snapshot
 from qjax.wrapping.subject import Changes, Leaf, Path
 
 COLLECTION = "qjax"
+RECORDS = ("cache", "intermediates")  # The collections that record inputs.
+
+
+def fields_of(module: nn.Module) -> list[Any]:
+    return [getattr(module, f.name) for f in dataclasses.fields(module) if f.name != "parent"]
+
+
+contents.register(nn.Module, fields_of)
+contents.register(FrozenDict, contents.dispatch(dict))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +33,7 @@ class Capture:
 
     module: nn.Module = dataclasses.field(hash=False)
     eval_module: nn.Module = dataclasses.field(hash=False)
+    settings: list[Any] = dataclasses.field(hash=False)  # A snapshot of both.
     paths: tuple[tuple[str, ...], ...]
     tree: Any  # Of the list of variables, and the dict of random streams.
     mutable: Any = dataclasses.field(hash=False)
@@ -32,7 +44,7 @@ class Capture:
             Leaf(
                 Path(path),
                 path[0] == "params",
-                path[0] not in ("cache", "intermediates"),
+                path[0] not in RECORDS and path[:2] != ("params", COLLECTION),
                 path[-1] if path[:2] == ("params", COLLECTION) else None,
             )
             for path, variable in zip(self.paths, variables, strict=True)
@@ -81,4 +93,4 @@ def capture(
     flat = traverse_util.flatten_dict({k: v for k, v in variables.items() if k != COLLECTION})
     paths = tuple(sorted(flat))
     leaves, tree = jax.tree.flatten(([flat[path] for path in paths], dict(rngs)), is_packed)
-    return Capture(*modules, paths, tree, mutable), leaves
+    return Capture(*modules, snapshot(modules), paths, tree, mutable), leaves

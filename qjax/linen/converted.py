@@ -9,6 +9,7 @@ from flax import linen as nn
 from flax import traverse_util
 from flax.core.scope import in_filter
 
+from qjax.linen.capture import RECORDS
 from qjax.linen.wrapped import as_class, prepare, prepare_freely, quantizer_state, setup_of
 from qjax.recipe import Recipe
 from qjax.wrapping import serving
@@ -61,9 +62,7 @@ def convert(model: nn.Module, variables: Mapping[str, Any]) -> ConvertedModule:
     model = as_class(setup.eval_model, type(model)) if setup.eval_model else model
     arguments = serving.arguments_of(setup.example)
     # With a cache, the example would count as a step of decoding.
-    lasting = {
-        key: tree for key, tree in variables.items() if key not in ("cache", "intermediates")
-    }
+    lasting = {key: tree for key, tree in variables.items() if key not in RECORDS}
     prepared = prepare_freely(model, lasting, setup.example.method, arguments)  # type: ignore[union-attr]
     subject: Any = prepared[0].subject
     leaves, ranges = serving.convert([prepared], quantizer_state(variables).ranges)

@@ -10,7 +10,7 @@ from qjax.linen.verbs import calibrate, prepare_as_example, wrap
 from qjax.linen.wrapped import quantizer_state
 from qjax.recipe import Recipe, mixing
 from qjax.reporting import sensitivity
-from qjax.wrapping.arguments import Arguments
+from qjax.wrapping.arguments import Arguments, each_batch
 
 
 def mix_precision(
@@ -24,7 +24,7 @@ def mix_precision(
     **options: Any,
 ) -> Recipe:
     """As `qjax.mix_precision`, for a float Linen model in eval mode, with its `variables`."""
-    given = sensitivity.held(batches)
+    given = list(each_batch(batches))
 
     def attempt(candidate: Recipe, by_layer: bool) -> mixing.Trial:
         wrapped = wrap(model, candidate, given[0], **options)

@@ -19,10 +19,10 @@ from qjax.linen.wrapped import (
     wrapped_class,
 )
 from qjax.recipe import Recipe
-from qjax.wrapping import calibration, engines
+from qjax.wrapping import calibration, integer
 from qjax.wrapping.arguments import Arguments
 from qjax.wrapping.fitting import replaced
-from qjax.wrapping.subject import Call, Example
+from qjax.wrapping.subject import Example, Prepared
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -93,12 +93,12 @@ def convert(model: nn.Module, variables: Mapping[str, Any]) -> Any:
     if setup_of(model).recipe.target == "xla":
         return converted.convert(model, variables)
     call, state, _ = prepare(model, variables, "", Arguments())
-    return engines.convert(call, state, quantizer_state(variables).ranges)
+    return integer.convert(call, state, quantizer_state(variables).ranges)
 
 
 def prepare_as_example(
     model: nn.Module, variables: Mapping[str, Any], method: str | None, arguments: Arguments
-) -> tuple[Call, list[Any], list[Any]]:
+) -> Prepared:
     """A call in eval mode, whose arguments are completed with the options of the example."""
     setup = setup_of(model)
     method = method or (setup.example.method if setup.example else "__call__")

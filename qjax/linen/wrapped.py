@@ -14,12 +14,12 @@ from flax import linen as nn
 from flax import traverse_util
 from flax.core import FrozenDict, unfreeze
 
-from qjax.linen.capture import COLLECTION, capture
+from qjax.linen.capture import COLLECTION, capture, fields_of
 from qjax.recipe import Recipe
 from qjax.wrapping import calls, engines
 from qjax.wrapping.arguments import Arguments, split
 from qjax.wrapping.calls import QuantizerState
-from qjax.wrapping.subject import Call, Changes, Example
+from qjax.wrapping.subject import Call, Changes, Example, Prepared
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +53,7 @@ def prepare(
     arguments: Arguments,
     rngs: Mapping[str, Any] = FrozenDict(),
     mutable: Any = False,
-) -> tuple[Call, list[Any], list[Any]]:
+) -> Prepared:
     """A call of a wrapped model, with its state and its inputs."""
     setup, given = setup_of(model), split(arguments)
     if model.scope is not None:
@@ -66,7 +66,7 @@ def prepare(
 
 def prepare_freely(
     model: nn.Module, variables: Mapping[str, Any], method: str, arguments: Arguments
-) -> tuple[Call, list[Any], list[Any]]:
+) -> Prepared:
     """A call whose changes are thrown away, so it may change anything and use any stream."""
     return prepare(
         model, variables, method, arguments, {"params": jax.random.key(0)}, nn.DenyList("params")
@@ -119,7 +119,7 @@ def _quantized(name: str) -> Callable[..., Any]:
                 _add_ranges(self, name, arguments)
             return output
 
-        rngs = {stream: self.make_rng(stream) for stream in self.scope.rngs}
+        rngs = {stream: _key(self, stream) for stream in self.scope.rngs}
         call, state, inputs = prepare(
             self, self.variables, name, arguments, rngs, self.scope.mutable
         )
@@ -136,6 +136,15 @@ def _quantized(name: str) -> Callable[..., Any]:
     return method
 
 
+def _key(model: Any, stream: str) -> jax.Array:
+    """A model's first call gets the caller's own key, so that it draws what the float one does."""
+    is_first = not model.scope.path and not model.scope.rng_counters[stream]
+    if not is_first:
+        return model.make_rng(stream)
+    model.scope.rng_counters[stream] += 1
+    return model.scope.rngs[stream].as_jax_rng()
+
+
 def _has_work(model: Any, name: str, arguments: Arguments) -> bool:
     if split(arguments).inputs:
         return True
@@ -143,8 +152,7 @@ def _has_work(model: Any, name: str, arguments: Arguments) -> bool:
 
 
 def _check_owns_its_layers(model: Any) -> None:
-    fields = [getattr(model, f.name) for f in dataclasses.fields(model) if f.name != "parent"]
-    for layer in jax.tree.leaves(fields):
+    for layer in jax.tree.leaves(fields_of(model)):
         scope = getattr(layer, "scope", None) if isinstance(layer, nn.Module) else None
         if scope is not None and scope.path[: len(model.scope.path)] != model.scope.path:
             raise TypeError(

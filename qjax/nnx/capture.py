@@ -2,14 +2,16 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 from flax import nnx
 
-from qjax.nnx.quantizer import LearnedStep
+from qjax.nnx.quantizer import ActivationRange, LearnedStep, QuantizerStep
+from qjax.serving.weight import is_packed
 from qjax.wrapping.arguments import Signature
+from qjax.wrapping.settings import snapshot
 from qjax.wrapping.subject import Changes, Leaf, Path
 
 
@@ -19,16 +21,18 @@ class Capture:
 
     float_class: type
     graphdef: Any = dataclasses.field(hash=False)  # Layers may keep lists, such as their padding.
+    settings: list[Any] = dataclasses.field(hash=False)  # A snapshot of the plain attributes.
     paths: tuple[tuple[Any, ...], ...]
     tree: Any
 
     def leaves(self) -> list[Leaf]:
         records = nnx.Cache | nnx.Intermediate | nnx.RngState
+        own = ActivationRange | LearnedStep | QuantizerStep
         return [
             Leaf(
                 Path(path),
                 isinstance(variable, nnx.Param),
-                not isinstance(variable, records),
+                not isinstance(variable, records | own),
                 path[-1] if isinstance(variable, LearnedStep) else None,
             )
             for path, variable in zip(
@@ -65,12 +69,18 @@ class Capture:
         ]
 
 
-def capture(float_class: type, nodes: Sequence[Any]) -> tuple[Capture, list[jax.Array]]:
-    """`nodes` is the model, and then the NNX objects among the arguments."""
-    graphdef, state = nnx.split(list(nodes))
-    flat = list(nnx.to_flat_state(state))
-    leaves, tree = jax.tree.flatten([variable for _, variable in flat])
-    return Capture(float_class, graphdef, tuple(path for path, _ in flat), tree), leaves
+def capture(
+    float_class: type, nodes: Sequence[Any], restore: Callable[[Any], Any] | None = None
+) -> tuple[Capture, list[Any]]:
+    """`nodes` is the model, and then the NNX objects among the arguments.
+
+    `restore` gives the variable that the float model would have in place of each.
+    """
+    graphdef, flat = nnx.flatten(list(nodes), graph=True)
+    variables = [*map(restore, flat.leaves)] if restore else flat.leaves
+    leaves, tree = jax.tree.flatten(variables, is_packed if restore else None)
+    settings = snapshot([x.value for _, x in graphdef.attributes if hasattr(x, "value")])
+    return Capture(float_class, graphdef, settings, flat.paths, tree), leaves
 
 
 def apply_changes(nodes: Sequence[Any], changes: Changes) -> None:

@@ -1,24 +1,21 @@
 """A converted model under a recipe for XLA: the user's own class, with packed weights."""
 
 import dataclasses
-import functools
-import inspect
-import types
 from collections.abc import Callable
 from typing import Any
 
 import jax
 from flax import nnx
 
-from qjax.nnx.capture import Capture, apply_changes, enter_eval_mode, is_node
+from qjax.nnx.capture import apply_changes, capture, enter_eval_mode, is_node
 from qjax.nnx.quantizer import ActivationRange
-from qjax.nnx.wrapped import method_names, prepare, quantizer_of
+from qjax.nnx.wrapped import become, method_names, plain_method, prepare, quantizer_of
 from qjax.recipe import Recipe
 from qjax.serving.weight import PackedWeight, is_packed
 from qjax.wrapping import serving
 from qjax.wrapping.arguments import Arguments, Split, split
 from qjax.wrapping.engines import Ranges, computes_products
-from qjax.wrapping.subject import Call, Path
+from qjax.wrapping.subject import Call, Path, Prepared
 
 
 class PackedParam(nnx.Variable):
@@ -86,18 +83,14 @@ def assembled(
             flat.append((path, type(old).from_metadata(new, old.get_metadata())))
     twin: Any = nnx.merge(graphdef, nnx.from_flat_state(flat))
     enter_eval_mode(twin)
-    is_pytree = not jax.tree_util.all_leaves([twin])
-    object.__setattr__(twin, "__class__", _converted_class(type(model), is_pytree))
+    become(twin, "Converted", _converted_members)
     paths = frozenset(str(Path((0, *path))) for path, _ in flat)
     twin.qjax = Conversion(type(model), recipe, paths, ranges)
     return twin
 
 
-def _prepare(model: Any, method: str, given: Split) -> serving.Prepared:
-    graphdef, state = nnx.split([model, *given.nodes])
-    flat = list(nnx.to_flat_state(state))
-    leaves, tree = jax.tree.flatten([_as_it_was(variable) for _, variable in flat], is_packed)
-    subject = Capture(model.qjax.float_class, graphdef, tuple(path for path, _ in flat), tree)
+def _prepare(model: Any, method: str, given: Split) -> Prepared:
+    subject, leaves = capture(model.qjax.float_class, [model, *given.nodes], _as_it_was)
     call = Call(subject, model.qjax.recipe, method, given.signature, None)
     return call, leaves + given.keys, given.inputs
 
@@ -113,15 +106,8 @@ def _as_it_was(variable: Any) -> Any:
     return original.kind.from_metadata(variable.get_raw_value(), original.metadata)
 
 
-@functools.cache
-def _converted_class(float_class: type, is_pytree: bool) -> type:
-    members = {name: _served(name) for name in method_names(float_class)}
-    return types.new_class(
-        f"Converted{float_class.__name__}",
-        (float_class,),
-        {"pytree": is_pytree},
-        lambda namespace: namespace.update(members, __module__=float_class.__module__),
-    )
+def _converted_members(float_class: type) -> dict[str, Any]:
+    return {name: _served(name) for name in method_names(float_class)}
 
 
 def _served(name: str) -> Callable[..., Any]:
@@ -129,9 +115,7 @@ def _served(name: str) -> Callable[..., Any]:
         own, given = self.qjax, split(Arguments(*args, **kwargs), is_node)
         call, state, inputs = _prepare(self, name, given)
         if not (inputs or computes_products(call, [*map(_stand_in, state)])):
-            # It sets up a cache, say.
-            plain = inspect.getattr_static(own.float_class, name)
-            return plain.__get__(self, own.float_class)(*args, **kwargs)
+            return plain_method(self, own.float_class, name)(*args, **kwargs)
         output, changes = serving.run(call, own.paths, state, inputs, own.read())
         apply_changes([self, *given.nodes], changes)
         return output

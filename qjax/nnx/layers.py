@@ -50,7 +50,7 @@ class FakeQuant(nnx.Module):
         """`x` rounded; stochastically with a `key`."""
         if self.observer.stateless:
             return fake_quant(x, self.observer.spec, key=key)
-        stored = self.low[...], self.high[...]
+        stored = self.low.get_value(), self.high.get_value()
         if not self.use_running_average:
             stored = self.observer.update(stored, x)
             self.low[...], self.high[...] = stored

@@ -10,7 +10,7 @@ from qjax.nnx.verbs import calibrate, eval_twin, prepare_as_example, wrap
 from qjax.nnx.wrapped import quantizer_of
 from qjax.recipe import Recipe, mixing
 from qjax.reporting import sensitivity
-from qjax.wrapping.arguments import Arguments
+from qjax.wrapping.arguments import Arguments, each_batch
 
 
 def mix_precision(
@@ -35,7 +35,7 @@ def mix_precision(
         or for XLA int2, int4 and int8.
       options: keyword arguments for the model, with the values that they have in eval mode.
     """
-    given = sensitivity.held(batches)
+    given = list(each_batch(batches))
 
     def attempt(candidate: Recipe, by_layer: bool) -> mixing.Trial:
         wrapped = wrap(model, candidate, given[0], **options)

@@ -12,10 +12,10 @@ from qjax.nnx.capture import apply_changes, capture, enter_eval_mode, is_node
 from qjax.nnx.quantizer import Quantizer, Setup
 from qjax.nnx.wrapped import become_wrapped, prepare, quantizer_of
 from qjax.recipe import Recipe
-from qjax.wrapping import calibration, calls, engines
+from qjax.wrapping import calibration, calls, engines, integer
 from qjax.wrapping.arguments import Arguments, Split, split
 from qjax.wrapping.fitting import Leaves, replaced
-from qjax.wrapping.subject import Call, Changes, Example, Path
+from qjax.wrapping.subject import Call, Changes, Example, Path, Prepared
 
 Model = TypeVar("Model", bound=nnx.Module)
 
@@ -120,12 +120,10 @@ def convert(model: nnx.Module) -> Any:
     if quantizer_of(model).setup.recipe.target == "xla":
         return converted.convert(model)
     call, state, _ = prepare(model, "", split(Arguments()))
-    return engines.convert(call, state, quantizer_of(model).read().ranges)
+    return integer.convert(call, state, quantizer_of(model).read().ranges)
 
 
-def prepare_as_example(
-    model: Any, method: str | None, arguments: Arguments
-) -> tuple[Call, list[Any], list[Any]]:
+def prepare_as_example(model: Any, method: str | None, arguments: Arguments) -> Prepared:
     """A call whose arguments are completed with the options of the example."""
     example = quantizer_of(model).setup.example
     if method in (None, example.method):

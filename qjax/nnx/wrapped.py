@@ -14,8 +14,9 @@ from qjax.nnx.quantizer import Quantizer
 from qjax.wrapping import calls
 from qjax.wrapping.arguments import Arguments, Split, split
 from qjax.wrapping.engines import computes_products
-from qjax.wrapping.subject import Call
+from qjax.wrapping.subject import Call, Prepared
 
+Members = Callable[[type], dict[str, Any]]  # For a float class, its subclass's methods by name.
 # Keyword arguments by which models commonly choose eval mode, with the value that does so.
 _EVAL_OPTIONS = {
     "train": False,
@@ -32,7 +33,7 @@ def quantizer_of(model: Any) -> Quantizer:
     return found
 
 
-def prepare(model: Any, method: str, given: Split) -> tuple[Call, list[Any], list[Any]]:
+def prepare(model: Any, method: str, given: Split) -> Prepared:
     """A call of a wrapped model, with its state and its inputs."""
     setup = quantizer_of(model).setup
     subject, state = capture(setup.float_class, [model, *given.nodes])
@@ -41,8 +42,18 @@ def prepare(model: Any, method: str, given: Split) -> tuple[Call, list[Any], lis
 
 
 def become_wrapped(model: nnx.Module) -> None:
+    become(model, "Quantized", _wrapped_members)
+
+
+def become(model: nnx.Module, prefix: str, members: Members) -> None:
+    """Moves a float model into a subclass of its own class, which has these members."""
     is_pytree = not jax.tree_util.all_leaves([model])
-    object.__setattr__(model, "__class__", _wrapped_class(type(model), is_pytree))
+    object.__setattr__(model, "__class__", _subclass(type(model), is_pytree, prefix, members))
+
+
+def plain_method(model: nnx.Module, float_class: type, name: str) -> Callable[..., Any]:
+    """For one with no inputs and no products, such as one that sets up a cache."""
+    return inspect.getattr_static(float_class, name).__get__(model, float_class)
 
 
 def method_names(float_class: type) -> list[str]:
@@ -59,16 +70,18 @@ def method_names(float_class: type) -> list[str]:
 
 
 @functools.cache
-def _wrapped_class(float_class: type, is_pytree: bool) -> type:
-    members: dict[str, Any] = {name: _quantized(name) for name in method_names(float_class)}
-    members |= {name: _setting_mode(float_class, name) for name in ("train", "eval")}
-    members["__module__"] = float_class.__module__
+def _subclass(float_class: type, is_pytree: bool, prefix: str, members: Members) -> type:
     return types.new_class(
-        f"Quantized{float_class.__name__}",
+        prefix + float_class.__name__,
         (float_class,),
         {"pytree": is_pytree},
-        lambda namespace: namespace.update(members),
+        lambda namespace: namespace.update(members(float_class), __module__=float_class.__module__),
     )
+
+
+def _wrapped_members(float_class: type) -> dict[str, Any]:
+    modes = {name: _setting_mode(float_class, name) for name in ("train", "eval")}
+    return {name: _quantized(name) for name in method_names(float_class)} | modes
 
 
 def _quantized(name: str) -> Callable[..., Any]:
@@ -76,7 +89,7 @@ def _quantized(name: str) -> Callable[..., Any]:
         own, given = quantizer_of(self), split(Arguments(*args, **kwargs), is_node)
         call, state, inputs = prepare(self, name, given)
         if not (inputs or name == own.setup.example.method or computes_products(call, state)):
-            return _call_in_float(self, name, args, kwargs)
+            return plain_method(self, own.setup.float_class, name)(*args, **kwargs)
         frozen = own.use_running_average or own.step is None or _asks_for_eval(kwargs)
         mode = calls.Mode(frozen, own.calibrated)
         output, changes, moved = calls.run(call, mode, state, inputs, own.read())
@@ -87,12 +100,6 @@ def _quantized(name: str) -> Callable[..., Any]:
 
     method.__name__ = name
     return method
-
-
-def _call_in_float(model: Any, name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-    """A method with no inputs and no products, such as one that sets up a cache."""
-    float_class = quantizer_of(model).setup.float_class
-    return inspect.getattr_static(float_class, name).__get__(model, float_class)(*args, **kwargs)
 
 
 def _asks_for_eval(kwargs: Mapping[str, Any]) -> bool:

@@ -1,6 +1,8 @@
 """Float32 steps that give the same bits eagerly, under `jit` and on every backend."""
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -100,3 +102,15 @@ def straight_through(value: jax.Array, surrogate: jax.Array) -> jax.Array:
 
 
 straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), tangents[1]))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def map_gradient(function: Callable[..., jax.Array], x: jax.Array, *settings: Any) -> jax.Array:
+    """`x` itself. On the way back, its gradient becomes `function(gradient, *settings)`."""
+    return x
+
+
+map_gradient.defvjp(
+    lambda function, x, *settings: (x, settings),
+    lambda function, settings, gradient: (function(gradient, *settings), *[None] * len(settings)),
+)

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 from itertools import pairwise
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -132,11 +133,23 @@ FORMATS = {
     )
 }
 
-# Formats that also fix how scales are shared and stored: (element format, block size).
-BLOCK_FORMATS = {"mxfp8": ("e4m3", 32), "mxfp4": ("e2m1", 32), "nvfp4": ("e2m1", 16)}
-MX_FORMATS = ("mxfp8", "mxfp4")
 
-_DTYPE_NAMES = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2", "float4_e2m1fn": "e2m1"}
+class Blocks(NamedTuple):
+    """A format that also fixes how scales are shared and stored."""
+
+    element: str
+    size: int
+    scales: str  # "e8m0" for powers of two, or "e4m3" under one float32 scale for the tensor.
+
+
+BLOCK_FORMATS = {
+    "mxfp8": Blocks("e4m3", 32, "e8m0"),
+    "mxfp4": Blocks("e2m1", 32, "e8m0"),
+    "nvfp4": Blocks("e2m1", 16, "e4m3"),
+}
+MX_FORMATS = tuple(name for name, blocks in BLOCK_FORMATS.items() if blocks.scales == "e8m0")
+
+_DTYPE_NAMES = {np.dtype(f.dtype).name: f.name for f in FORMATS.values() if type(f) is Minifloat}
 
 
 def format_name(format: str | DTypeLike) -> str:

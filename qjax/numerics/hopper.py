@@ -21,7 +21,7 @@ from qjax.numerics.formats import MX_FORMATS, Codebook
 from qjax.numerics.grid import snap
 from qjax.numerics.qarray import rescale
 from qjax.numerics.ranges import abs_max
-from qjax.numerics.scales import by_magnitude, cover, nvfp4_tensor_scale
+from qjax.numerics.scales import by_magnitude, cover, tensor_scale_of
 from qjax.numerics.spec import Spec
 
 Reach = tuple[jax.Array, ...]  # How far values lie from zero: either way, or (above, below).
@@ -50,8 +50,8 @@ def fake_quant(x: jax.Array, spec: Spec, length: int) -> jax.Array:
     """Fake-quantize each run of `length` neighbours in its own range."""
     runs = x.reshape(-1, length)
     operands = [runs]
-    if spec.format == "nvfp4":
-        operands.append(nvfp4_tensor_scale(*abs_max(x, where=jnp.isfinite(x))).reshape(1))
+    if spec.has_tensor_scale:
+        operands.append(tensor_scale_of(*abs_max(x, where=jnp.isfinite(x)), spec).reshape(1))
     plan = _short_runs if _is_short(length, _width(x)) else _long_runs
     body, steps = plan(runs, spec)
     return plgpu.kernel(

@@ -1,6 +1,7 @@
 """What a `FakeQuant` layer computes. The NNX and Linen layers add only the keeping of state."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +10,13 @@ import numpy as np
 from qjax.errors import NotCalibratedError
 from qjax.numerics.checks import as_real
 from qjax.numerics.fake import fake_quant
+from qjax.numerics.guard import if_calibrated
 from qjax.numerics.learned import learned_fake_quant
 from qjax.numerics.ranges import EMPTY, Range, moving_average
 from qjax.numerics.scales import find_range, scale_and_zero_point
 from qjax.numerics.spec import Spec
+
+_MISSING = "range in a FakeQuant layer (a call in train mode sets it)"
 
 
 @jax.tree_util.register_static
@@ -70,23 +74,24 @@ class Observer:
         frozen: bool,
         key: jax.Array | None,
     ) -> jax.Array:
-        """`x` rounded. A frozen range that is still empty is an error, or NaN when it is traced."""
-        known = not isinstance(stored[0], jax.core.Tracer)
-        if frozen and known and np.all(np.asarray(stored[0]) == np.inf):
-            raise NotCalibratedError("FakeQuant has no range yet: calibrate it in train mode.")
-        return self._round(as_real(x), stored, parameters, frozen, key)
+        """`x` rounded. A frozen range that is still empty is an error."""
+        traced = isinstance(stored[0], jax.core.Tracer)
+        if frozen and not traced and np.all(np.asarray(stored[0]) == np.inf):
+            raise NotCalibratedError(_MISSING)
+        return self._round(as_real(x), stored, parameters, key, check=frozen and traced)
 
-    @jax.jit
+    @functools.partial(jax.jit, static_argnames="check")
     def _round(
         self,
         x: jax.Array,
         stored: Range,
         parameters: list[jax.Array],
-        frozen: bool,
         key: jax.Array | None,
+        check: bool,
     ) -> jax.Array:
         scale, zero_point = scale_and_zero_point(*stored, self.spec)
-        scale = jnp.where(frozen & jnp.all(stored[0] == np.inf), jnp.nan, scale)
+        if check:
+            scale = if_calibrated(jnp.any(stored[0] != np.inf), scale, _MISSING)
         if not self.learned:
             offset = None if self.spec.symmetric else zero_point
             return fake_quant(x, self.spec, scale=scale, zero_point=offset, key=key)

@@ -50,7 +50,7 @@ def _run_length(spec: Spec, shape: tuple[int, ...]) -> int | None:
 
 
 def _batch(args: tuple, axes: tuple, *, spec: Spec, length: int) -> tuple[jax.Array, int]:
-    if spec.format == "nvfp4":  # The kernel would share one tensor scale across the batch.
+    if spec.has_tensor_scale:  # The kernel would share one tensor scale across the batch.
         return args[1], axes[1]
     x, plain = (jnp.moveaxis(arg, axis, 0) for arg, axis in zip(args, axes, strict=True))
     return _choice.bind(x, plain, spec=spec, length=length), 0

@@ -14,7 +14,7 @@ from qjax.numerics.exact import TINY, ceil_power_of_two, divide, settled, straig
 from qjax.numerics.formats import MX_FORMATS
 from qjax.numerics.grid import snap
 from qjax.numerics.groups import Groups
-from qjax.numerics.scales import nvfp4_tensor_scale, own_range, scale_and_zero_point
+from qjax.numerics.scales import own_range, scale_and_zero_point, tensor_scale_of
 from qjax.numerics.spec import Spec
 
 
@@ -139,7 +139,7 @@ def _quantize(
     if scale is None:
         low, high = own_range(x, spec)
         scale, zero_point = scale_and_zero_point(low, high, spec)
-        tensor_scale = nvfp4_tensor_scale(low, high) if spec.format == "nvfp4" else None
+        tensor_scale = tensor_scale_of(low, high, spec) if spec.has_tensor_scale else None
     scale, zero_point = given_parameters(groups, scale, None if spec.symmetric else zero_point)
     scale = straight_through(settled(scale), scale)
     offset = None if zero_point is None else groups.spread(zero_point)

@@ -1,6 +1,7 @@
 """Ranges of data: (low, high) pairs of float32 arrays. The empty range is (+inf, -inf)."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -94,9 +95,19 @@ def moving_average(current: Range, batch: Range, momentum: ArrayLike = 0.99) -> 
     return low, high
 
 
+def is_set(stored: Any) -> Any:
+    """Of ranges whose last axis is (low, high), in NumPy or JAX: which are not empty."""
+    return stored[..., 0] <= stored[..., 1]
+
+
 def or_else(stored: jax.Array, other: jax.Array) -> jax.Array:
-    """Of ranges whose last axis is (low, high): `stored`, and `other` where that is empty."""
-    return jnp.where(stored[..., :1] <= stored[..., 1:], stored, other)
+    """Of such ranges: `stored`, and `other` where that is empty."""
+    return jnp.where(is_set(stored)[..., None], stored, other)
+
+
+def flipped(stored: jax.Array) -> jax.Array:
+    """Between (low, high) and (-low, high), in which form a union is a maximum."""
+    return stored * np.array([-1, 1], np.float32).reshape(*[1] * (stored.ndim - 1), 2)
 
 
 def _prepare(

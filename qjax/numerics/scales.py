@@ -34,7 +34,7 @@ def scale_and_zero_point(
     all zero gets the scale 1.
     """
     low, high = _around_zero(low, high)
-    tensor = nvfp4_tensor_scale(low, high) if spec.format == "nvfp4" else None
+    tensor = tensor_scale_of(low, high, spec) if spec.has_tensor_scale else None
     return cover(low, high, tensor, spec, divide)
 
 
@@ -55,10 +55,10 @@ def cover(
     )
 
 
-def nvfp4_tensor_scale(low: jax.Array, high: jax.Array) -> jax.Array:
+def tensor_scale_of(low: jax.Array, high: jax.Array, spec: Spec) -> jax.Array:
     """The factor that puts the largest block scale of an NVFP4 tensor on the top of E4M3."""
     largest = jnp.max(jnp.maximum(-low, high), initial=0)
-    return jnp.maximum(divide(largest, _E4M3.max * FORMATS["e2m1"].max), TINY / _SMALLEST_E4M3)
+    return jnp.maximum(divide(largest, _E4M3.max * spec.qmax), TINY / _SMALLEST_E4M3)
 
 
 @functools.partial(jax.jit, static_argnames="keep_masks")

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 from qjax.numerics.checks import check_choice
 from qjax.numerics.formats import BLOCK_FORMATS, FORMATS, Format, format_name
 
+_NAMES = FORMATS | BLOCK_FORMATS
 ROUNDINGS = ("even", "away")
 RANGE_METHODS = ("minmax", "absmax", "percentile", "mse")
 
@@ -59,11 +60,11 @@ class Spec:
         percentile: float = 99.99,
     ) -> None:
         name = format_name(format)
-        check_choice("format", name, [*FORMATS, *BLOCK_FORMATS])
+        check_choice("format", name, _NAMES)
         vars(self)["format"] = name
         if name in BLOCK_FORMATS:
             axis = -1 if axis is None else axis
-            block_size = BLOCK_FORMATS[name][1] if block_size is None else block_size
+            block_size = BLOCK_FORMATS[name].size if block_size is None else block_size
         signed = self.element.min < 0
         symmetric = signed if symmetric is None else symmetric
         vars(self).update(
@@ -87,9 +88,13 @@ class Spec:
     @property
     def element(self) -> Format:
         """The format of one code: its `bits`, storage `dtype` and whether it `is_integer`."""
-        return FORMATS[
-            BLOCK_FORMATS[self.format][0] if self.format in BLOCK_FORMATS else self.format
-        ]
+        blocks = BLOCK_FORMATS.get(self.format)
+        return FORMATS[blocks.element if blocks else self.format]
+
+    @property
+    def has_tensor_scale(self) -> bool:
+        """Whether the scales of its blocks are E4M3 numbers, times one for the whole tensor."""
+        return self.format in BLOCK_FORMATS and BLOCK_FORMATS[self.format].scales == "e4m3"
 
     @property
     def qmin(self) -> float:
@@ -138,8 +143,8 @@ class Spec:
             raise ValueError(
                 f"Narrow symmetric {self.format} has no code for 0: drop one of the two."
             )
-        if self.format == "nvfp4" and self.power_of_two:
-            raise ValueError("nvfp4 has E4M3 scales. For powers of two use 'mxfp4'.")
+        if self.has_tensor_scale and self.power_of_two:
+            raise ValueError(f"{self.format} has E4M3 scales. For powers of two use 'mxfp4'.")
 
     def _check_blocks(self) -> None:
         if self.block_size is None:
@@ -151,10 +156,9 @@ class Spec:
             )
         if min(sizes) < 1:
             raise ValueError(f"block_size must be at least 1; got {self.block_size}.")
-        element, fixed = BLOCK_FORMATS.get(self.format, (None, self.block_size))
-        if self.block_size != fixed:
+        if (fixed := BLOCK_FORMATS.get(self.format)) and self.block_size != fixed.size:
             raise ValueError(
-                f"{self.format} has blocks of {fixed}. For other sizes use {element!r}."
+                f"{self.format} has blocks of {fixed.size}. For other sizes use {fixed.element!r}."
             )
 
 

@@ -1,5 +1,6 @@
 """Recipes: which layers get which formats."""
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
@@ -9,7 +10,7 @@ import yaml
 
 from qjax.errors import RecipeError
 from qjax.numerics.checks import check_choice
-from qjax.recipe.reading import locate, read_yaml
+from qjax.recipe.reading import locate, parse_yaml, read
 from qjax.recipe.rules import Format, Number, Rule, Section, Whole, Width, one_of
 
 __all__ = ["Format", "Recipe", "Rule", "Width"]
@@ -51,7 +52,7 @@ class Recipe(Section, frozen=True):
         if not isinstance(source, str | os.PathLike):
             raise RecipeError(f"Expected a preset name, a path or a Recipe; got {type(source)}.")
         try:
-            return cls.model_validate(read_yaml(locate(source)))
+            return _parsed(read(locate(source)))
         except pydantic.ValidationError as error:
             problems = "; ".join(map(_describe, error.errors(include_url=False)[:5]))
             raise RecipeError(f"Recipe {os.fspath(source)!r}: {problems}") from None
@@ -102,6 +103,12 @@ class Recipe(Section, frozen=True):
             except ValueError as error:
                 raise RecipeError(f"{where} matches nothing. {error}") from None
             raise RecipeError(f"{where} matches nothing: that layer is a {layers[rule.match]}.")
+
+
+@functools.lru_cache(64)
+def _parsed(data: bytes) -> Recipe:
+    """Kept by contents, since `dot_general` loads its recipe in each call and files change."""
+    return Recipe.model_validate(parse_yaml(data))
 
 
 def _describe(error: Any) -> str:

@@ -1,5 +1,6 @@
 """Finding and reading a recipe's YAML, within limits."""
 
+import functools
 import os
 import pathlib
 from collections.abc import Hashable
@@ -21,8 +22,13 @@ def locate(source: str | os.PathLike[str]) -> pathlib.Path:
     path = pathlib.Path(source)
     if not isinstance(source, str) or source != path.stem:
         return path
-    check_choice("preset", source.lower(), sorted(file.stem for file in _PRESETS.glob("*.yaml")))
-    return _PRESETS / f"{source.lower()}.yaml"
+    check_choice("preset", source.lower(), _presets())
+    return _presets()[source.lower()]
+
+
+@functools.cache
+def _presets() -> dict[str, pathlib.Path]:
+    return dict(sorted((file.stem, file) for file in _PRESETS.glob("*.yaml")))
 
 
 class _Loader(yaml.SafeLoader):
@@ -42,11 +48,15 @@ class _Loader(yaml.SafeLoader):
         node.value = list({id(key): (key, value) for key, value in node.value}.values())
 
 
-def read_yaml(path: pathlib.Path) -> object:
+def read(path: pathlib.Path) -> bytes:
     with path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise ValueError(f"The file is larger than {MAX_BYTES} bytes.")
+    return data
+
+
+def parse_yaml(data: bytes) -> object:
     depth = 0
     for event in yaml.parse(data, _Loader):
         depth += isinstance(event, yaml.CollectionStartEvent)

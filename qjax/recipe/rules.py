@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
 
 import pydantic
 
+from qjax.kernels.encoding import can_encode
 from qjax.numerics import Spec
 from qjax.numerics.checks import check_choice
 from qjax.numerics.formats import BLOCK_FORMATS, FORMATS
-from qjax.numerics.scales import by_magnitude
 from qjax.numerics.spec import RANGE_METHODS, ROUNDINGS
 
 
@@ -126,7 +126,7 @@ class GradientFormat(Format, frozen=True):
 
     @pydantic.model_validator(mode="after")
     def _check_scales(self) -> Self:
-        if not by_magnitude(self.spec()) or self.format == "nvfp4" or self.learned:
+        if not can_encode(self.spec()) or self.learned:
             raise ValueError(
                 "A gradient is scaled by its largest magnitude alone, so its format must be "
                 "signed, symmetric and narrow, with no other range_method, and not nvfp4."

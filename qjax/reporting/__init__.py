@@ -4,7 +4,6 @@ import dataclasses
 import math
 import os
 import pathlib
-from collections.abc import Sequence
 from typing import Any
 
 from rich.text import Text
@@ -13,15 +12,15 @@ from qjax.files import write_atomically
 from qjax.integer.model import IntegerModel
 from qjax.numerics.checks import check_choice
 from qjax.reporting import integer, page, text
-from qjax.reporting.measuring import Gated, measure
+from qjax.reporting.gating import Gated
+from qjax.reporting.measuring import measure
 from qjax.reporting.records import Figures, Findings, FloatOp, Layer, Tensor
-from qjax.reporting.sizes import Parameters
-from qjax.reporting.xla import GatedXla
-from qjax.wrapping import calls
-from qjax.wrapping.engines import ForXla, Ranges, engine_for
+from qjax.wrapping.engines import Ranges
 from qjax.wrapping.subject import Call
 
 __all__ = ["Figures", "FloatOp", "Layer", "Report", "Tensor"]
+
+_ONE_BATCH = "report takes one batch, not a list of them as calibrate does: pass batches[0]."
 
 
 class Report(Findings):
@@ -58,21 +57,22 @@ class Report(Findings):
         return page.fragment(self)
 
 
-def of_call(call: Call, state: Sequence[Any], inputs: Sequence[Any], stored: Ranges) -> Report:
+def of_call(call: Call, state: list[Any], inputs: list[Any], stored: Ranges) -> Report:
     """The report on one call of a wrapped model, whose static ranges are `stored`."""
     if inputs and not any(x.size for x in inputs):
         raise ValueError("report got an empty batch, on which nothing can be measured.")
-    engine, parameters = engine_for(call, state, inputs), Parameters(call, state)
-    if ranges := calls.ranges_for(engine, stored, required=True):
-        calls.check_calibrated(ranges)
-    engine.check_ships()
-    model: Gated
-    if isinstance(engine, ForXla):
-        complete = all(calls.are_set(ranges).values())
-        model = GatedXla(engine.engine, call.recipe, parameters, complete)
-    else:
-        model = integer.GatedIntegers(engine.lifted, state, ranges, parameters)
-    return Report(**vars(measure(model, state, inputs, ranges)))
+    may_be_batches, example = call.signature.starts_with_list(), call.example
+    if may_be_batches and example and example.method == call.method:
+        if not example.signature.starts_with_list():
+            raise TypeError(_ONE_BATCH)
+        may_be_batches = False
+    try:
+        model = Gated(call, state, inputs, stored)
+    except Exception as error:
+        if may_be_batches:  # With no example to go by, the model may well take a list.
+            error.add_note(_ONE_BATCH)
+        raise
+    return Report(**vars(measure(model, state, inputs)))
 
 
 def of_integer_model(model: IntegerModel) -> Report:

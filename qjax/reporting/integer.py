@@ -18,10 +18,9 @@ from qjax.integer.model import IntegerModel
 from qjax.integer.ops.base import along_channels
 from qjax.integer.simulation import derive
 from qjax.numerics import Spec
-from qjax.reporting.measuring import Gates
 from qjax.reporting.records import Findings, Layer, Tensor
 from qjax.reporting.sizes import Parameters, array_bytes, scale_bits
-from qjax.reporting.statistics import LayerSums, TensorSums, energies, only_if, tensor_sums
+from qjax.reporting.statistics import Gates, LayerSums, TensorSums, energies, only_if, tensor_sums
 from qjax.tracing.program import Value
 from qjax.wrapping.engines import Ranges
 

@@ -12,9 +12,6 @@ from qjax.numerics import Spec
 from qjax.numerics.formats import BLOCK_FORMATS
 from qjax.wrapping.subject import Call
 
-# Where a wrapped NNX model keeps its ranges, which the float model does not have.
-_OWN_STATE = (0, "qjax")
-
 
 def array_bytes(x: Any) -> int:
     return math.ceil(math.prod(x.shape) * jax.dtypes.itemsize_bits(x.dtype) / 8)
@@ -23,7 +20,7 @@ def array_bytes(x: Any) -> int:
 def scale_bits(spec: Spec, count: int) -> int:
     """Of this many scales, with their zero points and NVFP4's scale for the whole tensor."""
     each = (8 if spec.format in BLOCK_FORMATS else 32) + (not spec.symmetric) * spec.element.bits
-    return count * each + 32 * (spec.format == "nvfp4")
+    return count * each + 32 * spec.has_tensor_scale
 
 
 def stored_bits(spec: Spec, shape: tuple[int, ...]) -> int:
@@ -38,7 +35,7 @@ class Parameters:
         arrays = {
             index: state[index]
             for index, leaf in enumerate(call.subject.leaves())
-            if leaf.is_weight and leaf.path.parts[:2] != _OWN_STATE and not leaf.step_of
+            if leaf.is_weight
         }
         self.sizes = {leaf: jnp.size(x) for leaf, x in arrays.items()}
         self.bytes = {leaf: array_bytes(_typed(x)) for leaf, x in arrays.items()}

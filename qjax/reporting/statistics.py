@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +17,7 @@ from qjax.reporting.records import BINS_INSIDE, BINS_OUTSIDE, Figures
 
 _BINS = BINS_INSIDE + 2 * BINS_OUTSIDE
 _NON_FINITE, _MASKED = _BINS, _BINS + 1
+Gates = Mapping[str, jax.Array]  # By layer, in the shape of its stack: whether it is quantized.
 
 
 class TensorSums(NamedTuple):
@@ -37,6 +38,13 @@ def energies(reference: jax.Array, result: jax.Array) -> jax.Array:
     noise = result.astype(jnp.float32) - signal
     noise = jnp.where(jnp.isnan(noise), jnp.inf, noise)
     return jnp.stack([jnp.sum(jnp.where(usable, x, 0) ** 2) for x in (signal, noise)])
+
+
+@jax.jit
+def compare(reference: list[jax.Array], outputs: list[jax.Array]) -> tuple[Any, Any]:
+    """The `energies` of all outputs together, and how many of their values are not finite."""
+    total = sum(map(energies, reference, outputs), jnp.zeros(2, jnp.float32))
+    return total, sum(jnp.sum(~jnp.isfinite(y)) for y in outputs)
 
 
 def decibels(energies: np.ndarray) -> float | None:

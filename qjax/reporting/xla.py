@@ -10,10 +10,9 @@ import jax.numpy as jnp
 
 from qjax.numerics import Spec, quantize
 from qjax.recipe import Format, Recipe
-from qjax.reporting.measuring import Gates
 from qjax.reporting.records import Findings, FloatOp, Layer, Tensor
 from qjax.reporting.sizes import Parameters, scale_bits, stored_bits
-from qjax.reporting.statistics import LayerSums, energies, only_if, tensor_sums
+from qjax.reporting.statistics import Gates, LayerSums, energies, only_if, tensor_sums
 from qjax.wrapping.engines import Ranges
 from qjax.xla.engine import XlaEngine
 from qjax.xla.roundings import STATIC, Rounding

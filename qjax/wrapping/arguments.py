@@ -3,12 +3,14 @@
 import dataclasses
 import enum
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from qjax.wrapping.settings import snapshot
 
 
 class Arguments:
@@ -25,6 +27,17 @@ class Arguments:
         return cls(*batch, **options) if type(batch) is tuple else cls(batch, **options)
 
 
+def each_batch(batches: Iterable[Any], batch_rank: int | None = None) -> Iterator[Any]:
+    """The batches that a user gave. One array will do only if it is a stack of such batches."""
+    is_one_array = hasattr(batches, "ndim") and batches.ndim - 1 != batch_rank
+    if is_one_array or isinstance(batches, Mapping):
+        raise TypeError("Expected an iterable of batches. For one batch x, pass [x].")
+    rest = iter(batches)
+    if not (first := list(itertools.islice(rest, 1))):
+        raise ValueError("Got no batches. Was the iterator used up already?")
+    return itertools.chain(iter(first), rest)
+
+
 class _Slot(enum.Enum):
     INPUT = enum.auto()
     KEY = enum.auto()
@@ -37,6 +50,7 @@ class Signature:
 
     tree: Any
     leaves: tuple[Any, ...] = dataclasses.field(hash=False)
+    settings: list[Any] = dataclasses.field(hash=False)  # A snapshot of the options.
 
     def fill(self, inputs: Iterable[Any], keys: Iterator[Any], nodes: Iterator[Any]) -> Arguments:
         sources = {_Slot.INPUT: iter(inputs), _Slot.KEY: keys, _Slot.NODE: nodes}
@@ -56,6 +70,10 @@ class Signature:
         args = itertools.takewhile(lambda arg: not _has_inputs(arg), own.args[len(given.args) :])
         kwargs = {name: value for name, value in own.kwargs.items() if not _has_inputs(value)}
         return Arguments(*given.args, *args, **kwargs | given.kwargs)
+
+    def starts_with_list(self) -> bool:
+        args, _ = self.tree.unflatten(self.leaves)
+        return bool(args) and isinstance(args[0], list | Iterator)
 
     def input_tree(self) -> Any:
         """The structure of the arguments that an integer model takes."""
@@ -98,7 +116,7 @@ def split(arguments: Arguments, is_node: Callable[[Any], bool] = lambda leaf: Fa
     inputs, keys, nodes = (
         [leaf for leaf, its in zip(leaves, slots, strict=True) if its is kind] for kind in _Slot
     )
-    return Split(Signature(tree, slots), inputs, keys, nodes)
+    return Split(Signature(tree, slots, snapshot(slots)), inputs, keys, nodes)
 
 
 def _has_inputs(tree: Any) -> bool:

@@ -12,16 +12,13 @@ from rich.console import Console
 from rich.progress import track
 
 from qjax.kernels.sharding import replicated
-from qjax.numerics.ranges import moving_average
-from qjax.wrapping.arguments import Arguments
+from qjax.numerics.ranges import flipped, moving_average
+from qjax.wrapping.arguments import Arguments, each_batch
 from qjax.wrapping.calls import are_set, initial_steps, ranges_for
 from qjax.wrapping.engines import Ranges, engine_for
 from qjax.wrapping.fitting import Leaves, fit_weights, replaced
-from qjax.wrapping.subject import Call, Example
+from qjax.wrapping.subject import Call, Example, Prepared
 from qjax.xla.roundings import FITTED
-
-# From a batch to its call, the state and the inputs.
-Prepare = Callable[[Arguments], tuple[Call, list[Any], list[Any]]]
 
 
 class Calibration(NamedTuple):
@@ -31,23 +28,20 @@ class Calibration(NamedTuple):
 
 
 def calibrate(
-    prepare: Prepare,
+    prepare: Callable[[Arguments], Prepared],
     batches: Iterable[Any],
     example: Example | None,
     options: Mapping[str, Any],
     progress: bool,
 ) -> Calibration:
     """A range is the extremes over all batches, or if it is learned, the mean of their best."""
-    ranks = [len(x.shape) + 1 for x in example.inputs] if example else []
-    if isinstance(batches, Mapping) or (hasattr(batches, "ndim") and [batches.ndim] != ranks):
-        raise TypeError("calibrate takes an iterable of batches. For one batch x, pass [x].")
+    rank = len(example.inputs[0].shape) if example and len(example.inputs) == 1 else None
     console = Console(stderr=True)
     hidden = not (progress and (console.is_terminal or console.is_jupyter))
     show = functools.partial(track, console=console, transient=True, disable=hidden)
     total = operator.length_hint(batches) or None
-    calls: Any = (prepare(Arguments.of(batch, **options)) for batch in batches)
-    if (first := next(calls, None)) is None:
-        raise ValueError("calibrate got no batches. Was the iterator used up already?")
+    calls: Any = (prepare(Arguments.of(x, **options)) for x in each_batch(batches, rank))
+    first = next(calls)
     recipe, calls = first[0].recipe, itertools.chain([first], calls)
     leaves: Leaves = {}
     fitted: Ranges = {}
@@ -60,7 +54,7 @@ def calibrate(
     return Calibration(ranges | fitted, steps, leaves)
 
 
-def _activation_ranges(calls: Iterable[tuple[Call, list[Any], list[Any]]]) -> tuple[Ranges, Ranges]:
+def _activation_ranges(calls: Iterable[Prepared]) -> tuple[Ranges, Ranges]:
     ranges: Ranges = {}
     means: Ranges = {}
     for count, (call, state, inputs) in enumerate(calls):
@@ -68,7 +62,7 @@ def _activation_ranges(calls: Iterable[tuple[Call, list[Any], list[Any]]]) -> tu
         means = _mean(means, best, count / (count + 1)) if means else best
         # Waiting keeps a lazy source of batches from running ahead and filling the memory.
         ranges = jax.block_until_ready(_union(ranges, extremes))
-    ranges = {name: x for name, x in (ranges | means).items() if not name.endswith(FITTED)}
+    ranges |= means
     # A recipe for XLA may have branches that no batch took. Those use the data's own range.
     unset = [name for name, is_set in are_set(ranges).items() if not is_set]
     if unset and (call.recipe.target == "integer" or len(unset) == len(ranges) > 1):
@@ -84,6 +78,7 @@ def _observe(call: Call, state: list[Any], inputs: list[Any]) -> tuple[Ranges, R
     # Each process reads the ranges, so each needs them whole.
     seen = jax.tree.map(replicated, engine.run(state, inputs, None)[1])
     ranges = ranges_for(engine, seen, required=False)
+    ranges = {name: x for name, x in ranges.items() if engine.range_kinds[name] != FITTED}
     best = {name: ranges.pop(name) for name in engine.learned.range_shapes}
     return ranges, best, initial_steps(engine.learned)
 
@@ -105,7 +100,4 @@ def _union(ranges: Ranges, more: Ranges) -> Ranges:
 
 @jax.jit
 def _widest(first: Ranges, second: Ranges) -> Ranges:
-    def widest(a: jax.Array, b: jax.Array) -> jax.Array:
-        return jnp.stack([jnp.minimum(a, b)[..., 0], jnp.maximum(a, b)[..., 1]], -1)
-
-    return jax.tree.map(widest, first, second)
+    return jax.tree.map(lambda a, b: flipped(jnp.maximum(flipped(a), flipped(b))), first, second)

@@ -13,9 +13,10 @@ from qjax.errors import NotCalibratedError
 from qjax.integer.learned import Learned
 from qjax.kernels.sharding import replicated
 from qjax.numerics import ranges as numeric
+from qjax.numerics.guard import if_calibrated
 from qjax.wrapping.engines import Engine, Ranges, check_recipe_fits, engine_for
 from qjax.wrapping.subject import Call, Changes
-from qjax.xla.roundings import FITTED, HISTORY
+from qjax.xla.roundings import FITTED, HISTORY, STATIC
 
 # Calibration sees a batch norm's running statistics, and training the batch's. In a new model the
 # two are far apart, so for this many steps a range that is this many times off is replaced.
@@ -31,6 +32,7 @@ class Mode(NamedTuple):
     frozen: bool
     complete: bool = False  # Whether every range is known to be set, which spares a check.
     check_recipe: bool = False
+    empty: frozenset[str] = frozenset()  # The ranges of which no part is set, as far as is known.
 
 
 def run(
@@ -38,17 +40,16 @@ def run(
 ) -> tuple[Any, Changes, QuantizerState | None]:
     """The output, the variables that changed, and the quantizer's new state unless it is frozen."""
     mode = mode._replace(frozen=mode.frozen or call.recipe.fits_weights)
-    calibrated = _calibrated(quantizer.ranges)
-    arrays = list(calibrated.values())
-    if (
-        mode.frozen
-        and not mode.complete
-        and not any(isinstance(x, jax.core.Tracer) for x in arrays)
-    ):
-        mode = mode._replace(complete=all(are_set(calibrated).values()))
-        if arrays and not mode.complete:
-            check_calibrated(calibrated)
+    if mode.frozen and not mode.complete and not _are_traced(quantizer.ranges):
+        mode = in_eval_mode(quantizer.ranges)._replace(check_recipe=mode.check_recipe)
     return _run(call, mode, state, inputs, quantizer)
+
+
+def in_eval_mode(ranges: Ranges) -> Mode:
+    """The mode of a frozen call, with what can be read from its ranges."""
+    found = {name: numeric.is_set(np.asarray(x)) for name, x in ranges.items()}
+    empty = frozenset(name for name, is_set in found.items() if not is_set.any())
+    return Mode(True, all(is_set.all() for is_set in found.values()), empty=empty)
 
 
 def empty_range(shape: tuple[int, ...]) -> jax.Array:
@@ -56,13 +57,22 @@ def empty_range(shape: tuple[int, ...]) -> jax.Array:
 
 
 def are_set(ranges: Ranges) -> dict[str, bool]:
-    return {k: bool((x[..., 0] <= x[..., 1]).all()) for k, x in jax.device_get(ranges).items()}
+    return {name: bool(numeric.is_set(x).all()) for name, x in jax.device_get(ranges).items()}
 
 
-def check_calibrated(ranges: Ranges) -> Ranges:
-    if not any((x[..., 0] <= x[..., 1]).any() for x in jax.device_get(list(ranges.values()))):
-        raise NotCalibratedError()
-    return ranges
+def checked(engine: Engine, ranges: Ranges, mode: Mode) -> Ranges:
+    """`ranges`, if eval mode can run on them.
+
+    A static range that is empty gives way to the data's own, so some may be. A fitted one cannot.
+    """
+    engine.check_ships()
+    fitted = _of_kind(FITTED, engine, ranges)
+    if mode.complete or not (needed := fitted or _of_kind(STATIC, engine, ranges)):
+        return ranges
+    enough, missing = (jnp.all, "fitted weights") if fitted else (jnp.any, "activation ranges")
+    if (any if fitted else all)(name in mode.empty for name in needed):
+        raise NotCalibratedError(missing)
+    return ranges | if_calibrated(enough(_which_are_set(needed)), needed, missing)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -80,19 +90,15 @@ def _run(
 
     # One test for the whole model: a layer that chose for itself would have to find its maximum
     # before it could round, which is the pass that a history saves.
-    if histories := {k: _informative(x) for k, x in ranges.items() if k.endswith(HISTORY)}:
-        ranges |= _unless_set(histories, from_this_batch, jnp.all)
+    if histories := _of_kind(HISTORY, engine, ranges):
+        ranges |= _unless_set(jax.tree.map(_informative, histories), from_this_batch, jnp.all)
     if mode.frozen:
-        engine.check_ships()
-        fitted = {name: x for name, x in ranges.items() if name.endswith(FITTED)}
-        # A static range that is empty gives way to the data's own. A fitted one cannot.
-        if (needed := fitted or _calibrated(ranges)) and not mode.complete:
-            ranges |= _unless_set(needed, _fail_when_run, jnp.all if fitted else jnp.any)
+        ranges = checked(engine, ranges, mode)
         (output, changes), _ = engine.run(state, inputs, ranges, mode.complete)
         return output, changes, None
 
     if engine.needs_all_ranges and not mode.complete:
-        ranges = _unless_set(ranges, from_this_batch)
+        ranges = _unless_set(ranges, from_this_batch, jnp.any)
     step = quantizer.step
     started = step >= recipe.start_step if recipe.start_step else None
     (output, changes), observed = engine.run(state, inputs, ranges, mode.complete, started)
@@ -101,14 +107,13 @@ def _run(
         momentum = jnp.where(step >= recipe.freeze_step, 1, momentum)
     settling = (step < _SETTLING_STEPS) & (momentum < 1) if engine.has_live_layers else None
     moved = {
-        name: (_push if name in histories else _move)(ranges[name], seen, momentum, settling)
+        name: _push(ranges[name], seen, momentum)
+        if name in histories
+        else _move(ranges[name], seen, momentum, settling)
         for name, seen in observed.items()
     }
-    return (
-        output,
-        changes,
-        QuantizerState(ranges | moved, step + (step < 2**31 - 1).astype(step.dtype)),
-    )
+    step += (step < 2**31 - 1).astype(step.dtype)
+    return output, changes, QuantizerState(ranges | moved, step)
 
 
 def ranges_for(engine: Engine, stored: Mapping[str, jax.Array], required: bool) -> Ranges:
@@ -118,7 +123,7 @@ def ranges_for(engine: Engine, stored: Mapping[str, jax.Array], required: bool) 
             raise ValueError(
                 f"The range of {name!r} has the shape {stored[name].shape}, not {shape}."
             )
-        if name not in stored and required and not name.endswith(HISTORY):
+        if name not in stored and required and engine.range_kinds[name] != HISTORY:
             raise NotCalibratedError(f"range for {name!r}")
     shapes = engine.range_shapes.items()
     return {name: stored[name] if name in stored else empty_range(shape) for name, shape in shapes}
@@ -129,9 +134,12 @@ def initial_steps(learned: Learned) -> dict[str, jax.Array]:
     return {name: jnp.zeros(shape, jnp.float32) for name, shape in learned.shapes.items()}
 
 
-def _calibrated(ranges: Ranges) -> Ranges:
-    """Those that eval mode cannot do without."""
-    return {name: x for name, x in ranges.items() if not name.endswith(HISTORY)}
+def _are_traced(ranges: Ranges) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in ranges.values())
+
+
+def _of_kind(kind: str, engine: Engine, ranges: Ranges) -> Ranges:
+    return {name: x for name, x in ranges.items() if engine.range_kinds[name] == kind}
 
 
 def _informative(history: jax.Array) -> jax.Array:
@@ -139,27 +147,20 @@ def _informative(history: jax.Array) -> jax.Array:
     return jnp.where(history.any((-2, -1), keepdims=True), history, empty_range(history.shape))
 
 
-def _unless_set(ranges: Ranges, otherwise: Any, enough: Any = jnp.any) -> Ranges:
-    low, high = jnp.concatenate([x.reshape(-1, 2) for x in ranges.values()]).T
-    return lax.cond(enough(low <= high), lambda ranges: ranges, otherwise, ranges)
+def _which_are_set(ranges: Ranges) -> jax.Array:
+    return numeric.is_set(jnp.concatenate([x.reshape(-1, 2) for x in ranges.values()]))
 
 
-def _fail_when_run(ranges: Ranges) -> Ranges:
-    def fail(ranges: Ranges) -> Ranges:
-        for name, is_set in are_set(check_calibrated(ranges)).items():
-            if not is_set and name.endswith(FITTED):
-                raise NotCalibratedError(f"range for {name!r}")
-        return ranges
-
-    return jax.pure_callback(fail, ranges, ranges, vmap_method="sequential")
+def _unless_set(ranges: Ranges, otherwise: Any, enough: Any) -> Ranges:
+    return lax.cond(enough(_which_are_set(ranges)), lambda ranges: ranges, otherwise, ranges)
 
 
 @jax.jit
-def _push(history: jax.Array, seen: jax.Array, momentum: Any, _: None) -> jax.Array:
+def _push(history: jax.Array, seen: jax.Array, momentum: Any) -> jax.Array:
     """`history` with the range of this call in front, unless it is frozen or saw nothing."""
     newest = seen[..., :1, :]
     pushed = jnp.concatenate([newest, history[..., :-1, :]], -2)
-    moves = (momentum < 1) & (newest[..., :1] <= newest[..., 1:])
+    moves = (momentum < 1) & numeric.is_set(newest)[..., None]
     return replicated(jnp.where(moves, pushed, history))
 
 

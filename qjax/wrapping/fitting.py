@@ -7,14 +7,12 @@ import jax
 
 from qjax import tuning
 from qjax.wrapping.engines import ForXla, Ranges
-from qjax.wrapping.subject import Call
+from qjax.wrapping.subject import Prepared
 
 Leaves = dict[int, jax.Array]  # New arrays for some of a call's state, by their number in it.
 
 
-def fit_weights(
-    prepared: Sequence[tuple[Call, list[Any], list[Any]]], track: tuning.Track
-) -> tuple[Leaves, Ranges]:
+def fit_weights(prepared: Sequence[Prepared], track: tuning.Track) -> tuple[Leaves, Ranges]:
     """From each batch's call, state and inputs. Batches of one shape share a trace."""
     engines: dict[Any, ForXla] = {}
     batches = []

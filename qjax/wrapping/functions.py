@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from qjax.recipe import Recipe
 from qjax.serving.weight import is_packed
-from qjax.wrapping import calibration, calls, engines, serving
+from qjax.wrapping import calibration, calls, integer, serving
 from qjax.wrapping.arguments import Arguments, Signature, split
 from qjax.wrapping.calls import QuantizerState
 from qjax.wrapping.fitting import replaced
-from qjax.wrapping.subject import Call, Changes, Example, Leaf, Path
+from qjax.wrapping.settings import snapshot
+from qjax.wrapping.subject import Call, Changes, Example, Leaf, Path, Prepared
 
 
 def transform(
@@ -73,14 +75,15 @@ class Transformed:
     ) -> tuple[Any, QuantizerState]:
         """`calibrate`, which also returns `params` with the weights that GPTQ has rounded."""
 
-        def prepare(arguments: Arguments) -> tuple[Call, list[Any], list[Any]]:
+        def prepare(arguments: Arguments) -> Prepared:
             return self.prepare(
                 params, self.example.signature.completing(arguments) if self.example else arguments
             )
 
         found = calibration.calibrate(prepare, batches, self.example, options, progress)
         leaves, tree = jax.tree.flatten(params, is_packed)
-        return jax.tree.unflatten(tree, replaced(leaves, found.leaves)), _state(found.ranges)
+        state = QuantizerState(found.ranges, jnp.zeros((), jnp.int32))
+        return jax.tree.unflatten(tree, replaced(leaves, found.leaves)), state
 
     def with_steps(self, params: Any) -> WithSteps:
         """For a recipe that learns step sizes: what to pass and train in place of `params`.
@@ -91,23 +94,23 @@ class Transformed:
             raise TypeError("To learn step sizes, give transform an example of the inputs.")
         params = params.params if isinstance(params, WithSteps) else params
         call, leaves, _ = self.prepare(params, Arguments())
-        lifted = engines.lift_call(
+        lifted = integer.lift_call(
             dataclasses.replace(call, signature=self.example.signature), leaves, self.example.inputs
         )
         return WithSteps(params, calls.initial_steps(lifted.learned))
 
     def convert(self, params: Any, state: QuantizerState | None = None) -> Any:
         """A function of the other arguments alone, ready to ship: see `qjax.convert`."""
-        state = state or _state({})
+        state = state or _NO_STATE
         if self.recipe.target == "xla":
             return serving.convert_function(self, params, state.ranges)
         call, leaves, _ = self.prepare(params, Arguments())
-        return engines.convert(call, leaves, state.ranges)
+        return integer.convert(call, leaves, state.ranges)
 
-    def prepare(self, params: Any, arguments: Arguments) -> tuple[Call, list[Any], list[Any]]:
+    def prepare(self, params: Any, arguments: Arguments) -> Prepared:
         params, steps = params if isinstance(params, WithSteps) else (params, {})
         given, (leaves, tree) = split(arguments), jax.tree.flatten(params, is_packed)
-        subject = _Function(self.function, tree, tuple(sorted(steps)))
+        subject = _Function(self.function, snapshot([self.function]), tree, tuple(sorted(steps)))
         call = Call(subject, self.recipe, "__call__", given.signature, self.example)
         return call, leaves + jax.tree.leaves(steps) + given.keys, given.inputs
 
@@ -116,17 +119,17 @@ class Transformed:
     ) -> Any:
         call, leaves, inputs = self.prepare(params, arguments)
         return calls.run(
-            call, calls.Mode(frozen, check_recipe=True), leaves, inputs, state or _state({})
+            call, calls.Mode(frozen, check_recipe=True), leaves, inputs, state or _NO_STATE
         )
 
 
-def _state(ranges: engines.Ranges) -> QuantizerState:
-    return QuantizerState(ranges, jnp.zeros((), jnp.int32))
+_NO_STATE = QuantizerState({}, np.int32(0))
 
 
 @dataclasses.dataclass(frozen=True)
 class _Function:
     function: Callable[..., Any]
+    settings: list[Any] = dataclasses.field(hash=False)  # A snapshot of `function`.
     tree: Any
     steps: tuple[str, ...]
 

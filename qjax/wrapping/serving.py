@@ -15,9 +15,7 @@ from qjax.serving.weight import is_packed
 from qjax.wrapping.arguments import Arguments
 from qjax.wrapping.calls import are_set
 from qjax.wrapping.engines import Ranges
-from qjax.wrapping.subject import Call, Changes, Example
-
-Prepared = tuple[Call, list[Any], list[Any]]
+from qjax.wrapping.subject import Call, Changes, Example, Prepared, required
 
 
 @jax.tree_util.register_dataclass
@@ -42,8 +40,7 @@ def convert_function(transformed: Any, params: Any, ranges: Ranges) -> Converted
 
 def arguments_of(example: Example | None, make_node: Callable[[int], Any] = int) -> Arguments:
     """Stand-ins for the arguments of an example."""
-    if example is None:
-        raise TypeError("To convert a model, give an example of its inputs when you wrap it.")
+    example = required(example)
     keys, nodes = (map(make, itertools.count()) for make in (jax.random.key, make_node))
     return example.signature.fill(example.inputs, keys, nodes)
 
@@ -119,7 +116,7 @@ def _engine(
         x.path if is_packed(x) else str(leaf.path) for leaf, x in zip(leaves, state, strict=False)
     ]
     return ServingEngine(
-        functools.partial(call.subject.call, call.method, call.signature),
+        call.in_float,
         state,
         inputs,
         paths,

@@ -24,7 +24,7 @@ class Path:
 class Leaf(NamedTuple):
     path: Path
     is_trained: bool
-    is_weight: bool  # Trained or frozen, but no cache or other record of the inputs.
+    is_weight: bool  # Trained or frozen, but no record of the inputs, and not the quantizer's.
     step_of: str | None = None  # For the parameter of a learned step size, its name.
 
 
@@ -32,7 +32,7 @@ Changes = list[tuple[Path, Any]]
 
 
 class Subject(Protocol):
-    """Hashable, and free of arrays."""
+    """Hashable, and free of arrays. Two are equal only if their models' settings are."""
 
     def leaves(self) -> list[Leaf]:
         """One for each array of the state, which PRNG keys among the arguments may follow."""
@@ -67,6 +67,12 @@ class Example:
         return cls(method, given.signature, given.shapes()) if example else None
 
 
+def required(example: Example | None) -> Example:
+    if example is None:
+        raise TypeError("To convert a model, give an example of its inputs when you wrap it.")
+    return example
+
+
 @dataclasses.dataclass(frozen=True)
 class Call:
     """Everything about one call but its arrays."""
@@ -77,3 +83,9 @@ class Call:
     signature: Signature
     # The call that an integer model ships. Without one, it is this call itself.
     example: Example | None
+
+    def in_float(self, state: Sequence[Any], inputs: Sequence[Any]) -> tuple[Any, Changes]:
+        return self.subject.call(self.method, self.signature, state, inputs)
+
+
+Prepared = tuple[Call, list[Any], list[Any]]  # A call, with its state and its inputs.

@@ -1,7 +1,6 @@
 """One product whose gradients are quantized too."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,11 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from qjax.kernels.encoding import encode_gradient
+from qjax.kernels.encoding import can_encode, encode_gradient
 from qjax.kernels.training import training_dot
 from qjax.numerics import QArray, Spec, dequantize
-from qjax.numerics.exact import straight_through
-from qjax.numerics.scales import by_magnitude
+from qjax.numerics.exact import map_gradient, straight_through
 from qjax.recipe.rules import GradientFormat
 from qjax.tracing import nesting
 from qjax.xla.dots import Dot, codes_to_keep
@@ -53,7 +51,7 @@ def product(
     # Each is linear in one operand, and keeps only the codes of the other for its transpose.
     linear = jax.checkpoint(with_operand, static_argnums=0, prevent_cse=False)
     first, second = (
-        _round_gradient(_spec_for(side, equation, gradients), linear(side, codes, x), seed)
+        map_gradient(_rounded, linear(side, codes, x), _spec_for(side, equation, gradients), seed)
         for side, x in enumerate(rounded[:2])
     )
     return straight_through(with_operand(None, codes, None), first + second)
@@ -61,8 +59,7 @@ def product(
 
 def _suits_matmul(rounding: Rounding) -> bool:
     """A static range clips gradients, which takes more than the codes to know."""
-    spec = rounding.spec
-    return rounding.suffix in (None, HISTORY) and by_magnitude(spec) and spec.format != "nvfp4"
+    return rounding.suffix in (None, HISTORY) and can_encode(rounding.spec)
 
 
 def _spec_for(side: int, equation: core.JaxprEqn, gradients: GradientFormat) -> Spec:
@@ -76,15 +73,7 @@ def _spec_for(side: int, equation: core.JaxprEqn, gradients: GradientFormat) -> 
     return gradients.spec(summed if gradients.by == "block" else own, gradients.block_size)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _round_gradient(spec: Spec, y: jax.Array, seed: jax.Array | None) -> jax.Array:
-    return y
-
-
-def _rounded(spec: Spec, seed: jax.Array | None, gradient: jax.Array) -> tuple[jax.Array, None]:
+def _rounded(gradient: jax.Array, spec: Spec, seed: jax.Array | None) -> jax.Array:
     q = encode_gradient(jnp.atleast_1d(gradient), spec, seed)
     q = dataclasses.replace(q, codes=lax.optimization_barrier(q.codes))
-    return dequantize(q).reshape(gradient.shape), None
-
-
-_round_gradient.defvjp(lambda spec, y, seed: (y, seed), _rounded)
+    return dequantize(q).reshape(gradient.shape)

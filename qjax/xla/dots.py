@@ -12,12 +12,11 @@ from jax import lax
 from jax.extend import core
 
 from qjax.kernels.contraction import Contraction
-from qjax.kernels.encoding import encode
+from qjax.kernels.encoding import can_encode, encode
 from qjax.kernels.scaled import runs_on_codes, scaled_dot
 from qjax.kernels.sharding import is_local
 from qjax.numerics import QArray, Spec, dequantize, quantize
 from qjax.numerics.exact import straight_through
-from qjax.numerics.scales import by_magnitude
 
 _LEAST_GPU_TERMS = 1024
 
@@ -81,7 +80,7 @@ def as_matrices(dot: Dot, x: jax.Array, y: jax.Array) -> jax.Array:
 def codes_to_keep(x: jax.Array, spec: Spec, given: dict[str, jax.Array]) -> QArray:
     """For both passes. A NaN has no code, so it goes into the scale, where it stays visible."""
     x, given = lax.stop_gradient((x, given))
-    if by_magnitude(spec) and spec.format != "nvfp4" and not given:
+    if can_encode(spec) and not given:
         q = encode(x, spec)
     else:
         q = quantize(x, spec, **given)

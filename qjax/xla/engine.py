@@ -4,11 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend import core
 
 from qjax.numerics import QArray, quantize
-from qjax.numerics.ranges import or_else
+from qjax.numerics.ranges import flipped, or_else
 from qjax.recipe import Recipe
 from qjax.recipe.rules import GradientFormat
 from qjax.tracing import nesting
@@ -36,7 +35,8 @@ class XlaEngine:
     """Attributes:
     sites: every product of the program, in order.
     roundings: for each, how its operands are quantized. Empty if it stays float.
-    range_shapes: of the stored ranges, by layer name and suffix. They end in (low, high).
+    range_shapes: of the stored ranges, by name. They end in (low, high).
+    range_kinds: for each of those, `STATIC`, `HISTORY` or `FITTED`.
     """
 
     def __init__(
@@ -59,6 +59,7 @@ class XlaEngine:
         self.roundings: dict[Site, list[Rounding]] = {}
         self.gradients: dict[Site, GradientFormat | None] = {}
         self.range_shapes: dict[str, tuple[int, ...]] = {}
+        self.range_kinds: dict[str, str] = {}
         variants: dict[str, list[Any]] = {}
         for site in self.sites:
             rule = None if site.obstacle else recipe.rule_for(site.name, site.kind)
@@ -73,6 +74,7 @@ class XlaEngine:
                 forms.append(form)
             site.name += f"#{forms.index(form) + 1}" if forms.index(form) else ""
             self.range_shapes |= {site.name + k: site.stack + shape for k, shape in stored.items()}
+            self.range_kinds |= {site.name + kind: kind for kind in stored}
 
     def ranges_of(self, site: Site, ranges: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
         """Those of a site, by suffix. Indexed by its place in `site.stack`, they are `stored`."""
@@ -122,7 +124,7 @@ class XlaEngine:
 
         def replace(site: Site, equation: core.JaxprEqn, xs: list[Any], given: Any) -> Results:
             seen = observed_at(self.roundings[site], xs)
-            observed = Observations({site.name + k: _flipped(x) for k, x in seen.items()}, {})
+            observed = Observations({site.name + k: flipped(x) for k, x in seen.items()}, {})
             if known is None or not self.roundings[site]:
                 return nesting.bind(equation, xs), observed
             stored, gate = given
@@ -140,10 +142,5 @@ class XlaEngine:
             if self.roundings[s]
         }
         results, observed = Rewriter(replace).run(self.body, given, *state, *inputs)
-        seen = {name: _flipped(ends) for name, ends in observed.maxima.items()}
+        seen = {name: flipped(ends) for name, ends in observed.maxima.items()}
         return jax.tree.unflatten(self.tree, results), seen, observed.sums
-
-
-def _flipped(ends: jax.Array) -> jax.Array:
-    """Between (low, high) and (-low, high), whose union is a maximum."""
-    return jnp.stack([-ends[..., 0], ends[..., 1]], -1)

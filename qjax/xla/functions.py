@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
@@ -15,6 +16,7 @@ from qjax.kernels import weights
 from qjax.kernels.contraction import Contraction
 from qjax.kernels.scaled import runs_on_codes, scaled_dot
 from qjax.numerics import PackedQArray, QArray
+from qjax.numerics.checks import as_array
 from qjax.recipe import Recipe
 from qjax.xla.engine import XlaEngine
 
@@ -42,21 +44,11 @@ def dot_general(
     """
     if not _has_codes(recipe, lhs, rhs):
         arguments = dimension_numbers, precision, preferred_element_type
-        return _on_floats(
-            lambda a, b: lax.dot_general(a, b, *arguments, out_sharding=out_sharding),
-            lhs,
-            rhs,
-            recipe,
-            key,
-        )
+        options = {"out_sharding": out_sharding}
+        return _on_floats(lax.dot_general, lhs, rhs, arguments, options, recipe, key)
     if isinstance(lhs, QArray) and isinstance(rhs, QArray):
-        check = functools.partial(
-            lax.dot_general, dimension_numbers=dimension_numbers, out_sharding=out_sharding
-        )
-        jax.eval_shape(lambda: check(*(q.spec.element.decode(q.codes) for q in (lhs, rhs))))
-        if runs_on_codes(lhs.spec, rhs.spec, Contraction.of(dimension_numbers, lhs, rhs)):
-            dtype = preferred_element_type or jnp.promote_types(lhs.dtype, rhs.dtype)
-            return scaled_dot(lhs, rhs, dimension_numbers, dtype, out_sharding)
+        axes = Contraction.of(dimension_numbers, lhs, rhs)
+        return _on_codes(lhs, rhs, axes, preferred_element_type, out_sharding)
     return weights.product(
         lhs, rhs, dimension_numbers, preferred_element_type, out_sharding=out_sharding
     )
@@ -73,9 +65,7 @@ def conv_general_dilated(
     """`lax.conv_general_dilated`, with the operands and the further arguments of `dot_general`."""
     if _has_codes(recipe, lhs, rhs):
         return weights.convolution(lhs, rhs, *args, **kwargs)
-    return _on_floats(
-        lambda a, b: lax.conv_general_dilated(a, b, *args, **kwargs), lhs, rhs, recipe, key
-    )
+    return _on_floats(lax.conv_general_dilated, lhs, rhs, args, kwargs, recipe, key)
 
 
 def _has_codes(recipe: RecipeLike | None, *factors: Factor) -> bool:
@@ -85,21 +75,57 @@ def _has_codes(recipe: RecipeLike | None, *factors: Factor) -> bool:
     return found
 
 
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _on_codes(lhs: QArray, rhs: QArray, axes: Contraction, dtype: Any, sharding: Any) -> jax.Array:
+    operands = (q.spec.element.decode(q.codes) for q in (lhs, rhs))
+    jax.eval_shape(lambda: lax.dot_general(*operands, axes.numbers, out_sharding=sharding))
+    if not runs_on_codes(lhs.spec, rhs.spec, axes):
+        return weights.product(lhs, rhs, axes.numbers, dtype, out_sharding=sharding)
+    dtype = dtype or jnp.promote_types(lhs.dtype, rhs.dtype)
+    return scaled_dot(lhs, rhs, axes.numbers, dtype, sharding)
+
+
 def _on_floats(
-    multiply: Callable[..., jax.Array], lhs: Any, rhs: Any, source: RecipeLike | None, key: Any
+    op: Callable[..., jax.Array],
+    lhs: Any,
+    rhs: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    source: RecipeLike | None,
+    key: jax.Array | None,
 ) -> jax.Array:
     if source is None:
-        return multiply(lhs, rhs)
+        return op(lhs, rhs, *args, **kwargs)
     if (recipe := Recipe.load(source)).target != "xla":
         raise RecipeError("One product takes a recipe with target: xla. This one is for integers.")
-    arguments = [jnp.asarray(rhs)], [jnp.asarray(lhs)]
-    engine = XlaEngine(
-        lambda state, inputs: multiply(*inputs, *state), *arguments, ["rhs"], frozenset([0]), recipe
-    )
+    options = tuple((name, _hashable(value)) for name, value in kwargs.items())
+    return _with_recipe(op, _hashable(args), options, recipe, as_array(lhs), as_array(rhs), key)
+
+
+def _hashable(x: Any) -> Any:
+    """`lax` takes axes, strides and padding in any kind of sequence."""
+    x = x.tolist() if isinstance(x, np.ndarray | jax.Array) else x
+    return tuple(map(_hashable, x)) if type(x) in (list, tuple) else x
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _with_recipe(
+    op: Callable[..., jax.Array],
+    args: tuple[Any, ...],
+    options: tuple[tuple[str, Any], ...],
+    recipe: Recipe,
+    lhs: jax.Array,
+    rhs: jax.Array,
+    key: jax.Array | None,
+) -> jax.Array:
+    def multiply(state: list[jax.Array], inputs: list[jax.Array]) -> jax.Array:
+        return op(*inputs, *state, *args, **dict(options))
+
+    engine = XlaEngine(multiply, [rhs], [lhs], ["rhs"], frozenset([0]), recipe)
     if engine.range_shapes or recipe.start_step:
         raise RecipeError("This recipe needs state, which one product has not. Use wrap.")
     if not any(engine.roundings.values()):
         reason = engine.sites[0].obstacle or "no rule gives it a format"
         raise RecipeError(f"The recipe cannot quantize this product: {reason}.")
     seed = None if key is None else jax.random.bits(key, (), jnp.uint32)
-    return engine.run(*arguments, {}, seed=seed)[0]
+    return engine.run([rhs], [lhs], {}, seed=seed)[0]

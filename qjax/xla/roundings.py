@@ -12,7 +12,7 @@ from qjax.numerics import Spec, ranges, scale_and_zero_point
 from qjax.recipe import Format, Rule
 from qjax.xla.sites import Operand, Site
 
-# A stored range has its layer's name and one of these suffixes.
+# The kinds of stored range. Each is also the suffix that its name has after its layer's.
 STATIC, HISTORY, FITTED = "", ":history", ":weights"
 # Room for a call whose values exceed the history's. It costs a float format almost nothing.
 _HEADROOM = 2
@@ -103,4 +103,4 @@ def _observe(rounding: Rounding, x: jax.Array) -> jax.Array:
     low, high = ranges.min_max(x, tuple(a for a in range(x.ndim) if a != rounding.spec.axis))
     ends = gathered(jnp.stack([-low, high], -1))
     ends = jnp.pad(ends, [(0, -len(ends) % size), (0, 0)], mode="edge").reshape(-1, size, 2).max(1)
-    return jnp.stack([-ends[:, 0], ends[:, 1]], -1)
+    return ranges.flipped(ends)

@@ -50,7 +50,7 @@ def rule(bits, learned=False, **fields):
 def widths_read(rules):
     wrapped = qjax.wrap(network(), qjax.Recipe(rules=rules), X)
     call = qjax.nnx.verbs.prepare_as_example(wrapped, None, qjax.Arguments(X))
-    graph = qjax.wrapping.engines.lift_call(*call).graph
+    graph = qjax.wrapping.integer.lift_call(*call).graph
     found = {node.name: [graph.bits[name] for name in node.inputs] for node in graph.nodes}
     return found | {"output": [graph.bits[port.name] for port in graph.outputs]}
 

@@ -34,7 +34,19 @@ def test_eval_before_any_data_is_refused():
     layer = FakeQuant(Spec("int8"), use_running_average=True)
     with pytest.raises(NotCalibratedError, match="calibrate"):
         layer(normal(3))
-    assert np.isnan(call(layer, normal(3))).all()
+    for run in (call, nnx.jit(nnx.vmap(nnx.grad(lambda f, x: f(x), argnums=1), in_axes=(None, 0)))):
+        with pytest.raises(Exception, match="no range in a FakeQuant layer"):
+            run(layer, normal(3)).block_until_ready()
+
+
+def test_a_frozen_layer_can_be_exported_with_its_range_as_an_argument():
+    layer, x = FakeQuant(Spec("int8")), normal(3)
+    empty, expected = nnx.clone(layer), layer(x)
+    layer.eval()
+    empty.eval()
+    exported = jax.export.export(jax.jit(lambda layer: layer(x)))(layer)
+    assert_array_equal(exported.call(layer), expected)
+    assert np.isnan(exported.call(empty)).all()
 
 
 def test_ranges_by_channel_and_by_block():

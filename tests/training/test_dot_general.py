@@ -158,6 +158,18 @@ def test_convolutions(name):
     assert {r.dtype.itemsize for r in jax.tree.leaves(back) if r.shape == x.shape} == {1}
 
 
+def test_an_eager_call_is_traced_once_and_follows_its_recipes_file(tmp_path, caplog):
+    x, path = normal(4, 4), tmp_path / "recipe.yaml"
+    dot, errors = quantized(path, [([1], np.array([0])), ([], [])]), []
+    for format in ("int8", "int3"):
+        path.write_text(f"target: xla\nrules: [weights: {{format: {format}}}]")
+        errors.append(error(dot(x, x), np.asarray(x) @ np.asarray(x)))
+    assert errors[0] < 0.01 < errors[1]
+    with jax.log_compiles():
+        dot(x, x)
+    assert not caplog.messages
+
+
 def test_misuse_is_named():
     x = normal(4, 4)
     with pytest.raises(qjax.RecipeError, match="needs state"):

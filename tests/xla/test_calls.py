@@ -1,11 +1,15 @@
 """Methods, arguments, mutable state and schedules, in NNX and in plain functions."""
 
+import dataclasses
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+from flax import linen as nn
 from flax import nnx
 
 import qjax
@@ -56,6 +60,68 @@ def test_other_methods_with_keywords_options_and_pytrees():
         assert 1e-4 < relative_error(call(wrapped), call(model)) < 0.03
     rngs = nnx.Rngs(1)
     assert not np.array_equal(*(wrapped.encode({"x": X}, rngs=rngs)["z"] for _ in range(2)))
+
+
+@dataclasses.dataclass
+class Config:
+    inner: object
+
+
+class Gained(nn.Module):
+    config: Config
+
+    @nn.compact
+    def __call__(self, x):
+        return nn.Dense(8)(x) * self.config.inner.gains[0]
+
+
+def configured(place, config):
+    def forward(m, x, option=None):
+        return m.a(x) * (option or m.config).inner.gains[0]
+
+    if place == "Linen":
+        model = qjax.linen.wrap(Gained(config), "w8")
+        variables = {"params": {"Dense_0": {"kernel": normal(8, 8), "bias": normal(8)}}}
+        return lambda: model.apply(variables, X)
+    if place == "option":
+        model = qjax.wrap(Net(forward, a=dense()), "w8", X, option=config)
+        return lambda: model(X, option=config)
+    model = qjax.wrap(Net(forward, a=dense(), config=config), "w8", X)
+    model = qjax.convert(model) if place == "converted" else model
+    return lambda: model(X)
+
+
+@pytest.mark.parametrize("place", ["wrapped", "converted", "option", "Linen"])
+def test_a_changed_config_is_seen_and_an_unchanged_one_compiles_nothing(place, caplog):
+    config = Config(types.SimpleNamespace(gains=[1.0]))
+    config.inner.parent = config
+    call = configured(place, config)
+    first = np.asarray(call())
+    config.inner.gains[0] = 2.0
+    np.testing.assert_array_equal(call(), 2 * first)
+    config.inner.gains[0] = 1.0
+    with jax.log_compiles():
+        np.testing.assert_array_equal(call(), first)
+    assert not caplog.messages
+
+
+def test_a_method_without_inputs_is_traced_only_once():
+    calls = []
+
+    class Logging(nnx.Linear):
+        def log(self):
+            calls.append(isinstance(self.kernel[...], jax.core.Tracer))
+
+    wrapped = qjax.wrap(Logging(8, 8, rngs=nnx.Rngs(0)), "w8", X)
+    for _ in range(3):
+        wrapped.log()
+    assert calls == [True, False, False, False]
+
+
+def test_a_layer_may_be_named_like_a_kind_of_range():
+    quantized = qjax.transform(lambda params, x: x @ params["a:history"], recipe(STATIC))
+    with pytest.raises(qjax.NotCalibratedError):
+        quantized({"a:history": normal(8, 2)}, X)
 
 
 def test_a_method_without_an_example_works_unless_it_needs_a_range():

@@ -122,6 +122,17 @@ def test_a_layer_whose_sublayers_belong_to_its_parent_is_refused():
         Parent().init(KEY, X)
 
 
+def test_dropout_draws_the_float_models_masks_and_new_ones_in_a_second_call():
+    model = nn.Sequential([nn.Dense(8), nn.Dropout(0.5, deterministic=False)])
+    variables = {"params": {"layers_0": {"kernel": normal(8, 8), "bias": normal(8)}}}
+    in_float, quantized = (
+        np.array(each.apply(variables, X, rngs=KEY, method=lambda m, x: (m(x), m(x)))) == 0
+        for each in (model, qjax.linen.wrap(model, "w8"))
+    )
+    np.testing.assert_array_equal(quantized[0], in_float[0])
+    assert (quantized[0] != quantized[1]).any()
+
+
 def test_decoding_updates_the_cache():
     model = nn.MultiHeadDotProductAttention(2, decode=True)
     wrapped, outputs = qjax.linen.wrap(model, recipe(W8A8)), []
