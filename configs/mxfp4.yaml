@@ -3,6 +3,6 @@ version: 1
 target: xla
 rules:
   - match: "*"
-    ops: [dense, conv, experts]
+    ops: [dense, conv, experts, tied]
     weights:
       format: mxfp4

@@ -3,7 +3,7 @@ version: 1
 target: xla
 rules:
   - match: "*"
-    ops: [dense, conv, experts]
+    ops: [dense, conv, experts, tied]
     weights:
       format: int4
       block_size: 128

@@ -85,6 +85,7 @@ def test_files_as_people_save_them(contents, tmp_path):
         (TEXT + "range_momentum: 0.5\n", "'range_momentum' on line 8 is repeated"),
         (TEXT.replace('"*"', "*"), "line 7"),
         (TEXT.replace("    weights", "\tweights"), "line 5"),
+        ("{target: xla, rules: [{ops: tied, weights: {}}]}", "'tied' follows .* dense"),
         ("", "Expected a mapping"),
         ("version: 1", "rules: Field required"),
         ("rules: !!python/object/apply:os.getcwd []", "python/object"),
@@ -92,7 +93,7 @@ def test_files_as_people_save_them(contents, tmp_path):
         ("rules: " + "[" * 100_000, "nested more than 16"),
         ("#" * 2**21, "larger than"),
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_a_bad_file_is_refused_with_the_cause(contents, message, tmp_path):
     with pytest.raises(qjax.RecipeError, match=message) as raised:

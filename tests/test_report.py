@@ -181,10 +181,10 @@ def tied(params, tokens):
 @pytest.mark.parametrize(
     ("rules", "after"),
     [
-        ([W4], 320 + 10 * 4),
+        ([W4 | {"ops": ["dense", "tied"]}], 320 + 10 * 4),
         ([{"weights": {"format": "uint4", "block_size": 16}}], 320 + 40 * 4 + 40 // 2),
         ([{"weights": {"format": "mxfp4"}}], 320 + 20),
-        ([{"ops": "embedding"}, W4], 2560 + 320 + 10 * 4),
+        ([{"ops": "embedding"}, W4 | {"ops": ["dense", "tied"]}], 2560 + 320 + 10 * 4),
     ],
     ids=["channels", "zero points", "mx", "one use in float"],
 )

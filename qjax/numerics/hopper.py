@@ -51,7 +51,8 @@ def fake_quant(x: jax.Array, spec: Spec, length: int) -> jax.Array:
     runs = x.reshape(-1, length)
     operands = [runs]
     if spec.has_tensor_scale:
-        operands.append(tensor_scale_of(*abs_max(x, where=jnp.isfinite(x)), spec).reshape(1))
+        low, high = abs_max(x, where=jnp.isfinite(x))
+        operands.append(tensor_scale_of(low, high, spec).reshape(1))
     plan = _short_runs if _is_short(length, _width(x)) else _long_runs
     body, steps = plan(runs, spec)
     return plgpu.kernel(

@@ -13,6 +13,7 @@ import numpy as np
 
 from qjax.errors import RecipeError
 from qjax.recipe import Format, Recipe, Rule
+from qjax.recipe.rules import TIED
 
 # A converted model for XLA gives each code 2, 4 or 8 bits, so other widths would save nothing.
 _XLA_BITS = (2, 4, 8)
@@ -107,6 +108,8 @@ def _by_layer(base: Recipe, chosen: Mapping[str, str], trial: Trial) -> Recipe:
     remaining = set()
     for name, kind in trial.kinds.items():
         path, rule = path_of(name), base.rule_for(name, kind)
+        if kind == "embedding" and rule is None and base.target == "xla":
+            continue  # It stays without a rule, in float or following a tied head.
         parts = path.split("/")
         # A rule also takes what lies under its path, which then needs a rule of its own.
         if not any(("/".join(parts[: i + 1]), kind) in own for i in range(len(parts))):
@@ -117,7 +120,8 @@ def _by_layer(base: Recipe, chosen: Mapping[str, str], trial: Trial) -> Recipe:
         if bits and rule and rule.activations and rule.activations.width.bits != bits:
             fields["activations"] = {"format": f"int{bits}"}  # A first layer, which was spared.
         formats = {key: value for key, value in fields.items() if key not in ("match", "ops")}
-        rules.setdefault((path, kind), {"match": glob.escape(path), "ops": [kind], **formats})
+        ops = [kind, TIED] if kind == "dense" and rule and rule.takes_tied else [kind]
+        rules.setdefault((path, kind), {"match": glob.escape(path), "ops": ops, **formats})
     deepest_first = sorted(rules, key=lambda key: -key[0].count("/"))
     others = [_with_weights(base, rule, None) for rule in base.rules if id(rule) in remaining]
     return _with_rules(base, [rules[key] for key in deepest_first] + others)

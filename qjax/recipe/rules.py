@@ -41,7 +41,8 @@ Whole = Annotated[int, pydantic.BeforeValidator(_no_boolean)]
 PRODUCTS = ("dense", "matmul", "conv", "experts", "embedding")
 # What else reads activations in an integer model.
 OTHER_READERS = ("add", "mul", "pool", "table", "norm", "softmax", "output")
-Kind = Annotated[str, one_of((*PRODUCTS, *OTHER_READERS))]
+TIED = "tied"  # Lookups in a table that one of the rule's dense layers quantizes.
+Kind = Annotated[str, one_of((*PRODUCTS, TIED, *OTHER_READERS))]
 _OF_SPEC = {field.name for field in dataclasses.fields(Spec)} - {"block_size"}
 _INTEGER_FORMATS = [f"int{bits}" for bits in range(2, 9)]
 
@@ -164,6 +165,10 @@ class Rule(Section, frozen=True):
     activations: ActivationFormat | None = None
     gradients: GradientFormat | None = None
 
+    @property
+    def takes_tied(self) -> bool:
+        return TIED in (self.ops or ())
+
     def matches(self, layer: str, kind: str) -> bool:
         path = layer.partition("#")[0]
         # Below 8 bits only products gain anything, so the other ops must be asked for.
@@ -177,6 +182,8 @@ class Rule(Section, frozen=True):
 
     def beyond_integer_models(self) -> str | None:
         """What an integer-only model cannot do of this rule."""
+        if self.takes_tied:
+            return "an integer model quantizes every lookup, so it has no op 'tied'"
         if self.gradients:
             return "an integer model trains with float gradients"
         for key in sorted({"weights", "activations"} & self.model_fields_set):
@@ -198,6 +205,10 @@ class Rule(Section, frozen=True):
             return "only an integer model learns its step sizes"
         if self.gradients and not (self.weights or self.activations):
             return "gradients are rounded only where weights or activations are"
-        if others := set(self.ops or ()) - set(PRODUCTS):
+        if self.takes_tied and not ("dense" in (self.ops or ()) and self.weights):
+            return "'tied' follows the weights of a dense layer, so it needs both in its rule"
+        if self.takes_tied and self.weights and self.weights.method == "gptq":
+            return "gptq puts a tied table on its grid anyway; drop 'tied'"
+        if others := set(self.ops or ()) - {*PRODUCTS, TIED}:
             return f"only an integer model quantizes the op {min(others)!r}"
         return None

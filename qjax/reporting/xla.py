@@ -15,7 +15,7 @@ from qjax.reporting.sizes import Parameters, scale_bits, stored_bits
 from qjax.reporting.statistics import Gates, LayerSums, energies, only_if, tensor_sums
 from qjax.wrapping.engines import Ranges
 from qjax.xla.engine import XlaEngine
-from qjax.xla.roundings import STATIC, Rounding
+from qjax.xla.roundings import FITTED, STATIC, Rounding, by_suffix
 from qjax.xla.sites import Site
 
 
@@ -70,9 +70,12 @@ class _Storage:
     def __init__(self, engine: XlaEngine, parameters: Parameters) -> None:
         self._engine, self._parameters = engine, parameters
         self._forms: set[tuple[int, str, int]] = set()
+        fitted = {s.leaves for s, own in engine.roundings.items() if FITTED in by_suffix(own)}
         self._in_float = {
             leaf
             for site in engine.sites
+            # A fitted table is on its grid, so a lookup can read the codes.
+            if not (site.kind == "embedding" and site.leaves in fitted)
             for operand in site.operands
             if all(r.position != operand.position for r in engine.roundings[site])
             for leaf in operand.leaves
@@ -81,9 +84,8 @@ class _Storage:
 
     def claim(self, sites: Sequence[Site]) -> tuple[int, int]:
         """The bytes before and after of the uses of one layer, less those of earlier layers."""
-        after, leaves = 0, set()
+        after, leaves = 0, {leaf for site in sites for leaf in site.leaves}
         for site in sites:
-            leaves |= {leaf for operand in site.operands for leaf in operand.leaves}
             for rounding in self._engine.roundings[site]:
                 operand = site.operands[rounding.position]
                 after += sum(self._codes(x, rounding.spec, operand.shape) for x in operand.leaves)
@@ -120,7 +122,7 @@ _sums_if = jax.jit(lambda probe, *operands: only_if(probe, _sums, *operands))
 
 
 def _role(site: Site, rounding: Rounding) -> str:
-    if any(operand.leaves for operand in site.operands):
+    if site.leaves:
         return "weights" if site.operands[rounding.position].leaves else "input"
     return ("input", "second input")[rounding.position]
 

@@ -49,7 +49,7 @@ class ServingEngine:
     ) -> None:
         self._packed = {leaf: x for leaf, x in enumerate(state) if is_packed(x)}
         self._arguments = [*map(_in_float, state), *inputs]
-        self._recipe, arrays = recipe, self._arguments[: len(state)]
+        arrays = self._arguments[: len(state)]
         self.xla = XlaEngine(function, arrays, inputs, leaf_paths, weights, recipe)
         for site in self.xla.sites:
             if (leaves := _leaves(site)) and leaves <= added:
@@ -78,7 +78,7 @@ class ServingEngine:
             own.spec.axis is None or own.spec.format == "nvfp4" or own.suffix
         ):
             return None  # The scales would depend on what is gathered.
-        rule: Any = self._recipe.rule_for(site.name, site.kind)
+        rule: Any = self.xla.rules[site]
         length = site.operands[use.position].shape[use.roles.summed[-1]]
         # A lookup and a head that share a table do not share fitted ranges.
         marks = use.view.casts + (site.kind,) * (own.suffix == FITTED)

@@ -21,7 +21,8 @@ def snapshot(settings: Iterable[Any]) -> list[Any]:
 
     As under `jax.jit`, globals, class attributes and what functions close over are constants.
     """
-    queue, seen, found = list(settings), set(), []
+    queue, seen = list(settings), set()
+    found: list[Any] = []
     for x in queue:
         if (kind := type(x)) in _ATOMS:
             found += kind, x  # 1, 1.0 and True are equal.

@@ -8,7 +8,7 @@ from jax.extend import core
 
 from qjax.numerics import QArray, quantize
 from qjax.numerics.ranges import flipped, or_else
-from qjax.recipe import Recipe
+from qjax.recipe import Recipe, Rule
 from qjax.recipe.rules import GradientFormat
 from qjax.tracing import nesting
 from qjax.xla import products
@@ -34,6 +34,7 @@ Probe = Callable[[Site, list[Any], list[Any], jax.Array, jax.Array, list[dict[st
 class XlaEngine:
     """Attributes:
     sites: every product of the program, in order.
+    rules: for each, the one that it follows, if any.
     roundings: for each, how its operands are quantized. Empty if it stays float.
     range_shapes: of the stored ranges, by name. They end in (low, high).
     range_kinds: for each of those, `STATIC`, `HISTORY` or `FITTED`.
@@ -56,13 +57,13 @@ class XlaEngine:
         self.body = survey(closed, origins + [ACTIVATION] * len(inputs), leaf_paths)
         self.tree = jax.tree.structure(shapes)
         self.sites = list(self.body.all_sites())
+        self.rules = _rules_for(self.sites, recipe)
         self.roundings: dict[Site, list[Rounding]] = {}
         self.gradients: dict[Site, GradientFormat | None] = {}
         self.range_shapes: dict[str, tuple[int, ...]] = {}
         self.range_kinds: dict[str, str] = {}
         variants: dict[str, list[Any]] = {}
-        for site in self.sites:
-            rule = None if site.obstacle else recipe.rule_for(site.name, site.kind)
+        for site, rule in self.rules.items():
             self.roundings[site] = roundings_of(site, rule) if rule else []
             self.gradients[site] = rule.gradients if rule and site.kind != "embedding" else None
             stored = {
@@ -144,3 +145,11 @@ class XlaEngine:
         results, observed = Rewriter(replace).run(self.body, given, *state, *inputs)
         seen = {name: flipped(ends) for name, ends in observed.maxima.items()}
         return jax.tree.unflatten(self.tree, results), seen, observed.sums
+
+
+def _rules_for(sites: Sequence[Site], recipe: Recipe) -> dict[Site, Rule | None]:
+    """A lookup that no rule matches may follow the dense layer that shares its table."""
+    rules = {s: None if s.obstacle else recipe.rule_for(s.name, s.kind) for s in sites}
+    heads = {s.leaves: r for s, r in rules.items() if s.kind == "dense" and r and r.takes_tied}
+    lookups = (s for s in sites if s.kind == "embedding" and not (s.obstacle or rules[s]))
+    return rules | {site: heads.get(site.leaves) for site in lookups}

@@ -77,8 +77,8 @@ def _has_codes(recipe: RecipeLike | None, *factors: Factor) -> bool:
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _on_codes(lhs: QArray, rhs: QArray, axes: Contraction, dtype: Any, sharding: Any) -> jax.Array:
-    operands = (q.spec.element.decode(q.codes) for q in (lhs, rhs))
-    jax.eval_shape(lambda: lax.dot_general(*operands, axes.numbers, out_sharding=sharding))
+    a, b = (q.spec.element.decode(q.codes) for q in (lhs, rhs))
+    lax.dot_general(a, b, axes.numbers, out_sharding=sharding)  # For its checks alone.
     if not runs_on_codes(lhs.spec, rhs.spec, axes):
         return weights.product(lhs, rhs, axes.numbers, dtype, out_sharding=sharding)
     dtype = dtype or jnp.promote_types(lhs.dtype, rhs.dtype)

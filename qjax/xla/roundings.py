@@ -36,7 +36,7 @@ class Rounding(NamedTuple):
 
 
 def roundings_of(site: Site, rule: Rule) -> list[Rounding]:
-    by_feature = any(operand.leaves for operand in site.operands)
+    by_feature = bool(site.leaves)
     return [
         _rounding(format, operand, by_feature)
         for operand in site.operands

@@ -28,6 +28,11 @@ class Site:
     stack: tuple[int, ...]  # The lengths of the scans over layers that it is in.
     obstacle: str | None = None  # Why it cannot be quantized.
 
+    @property
+    def leaves(self) -> frozenset[int]:
+        """The state that its weights are made from."""
+        return frozenset().union(*(operand.leaves for operand in self.operands))
+
 
 def operands_of(equation: core.JaxprEqn, leaves: list[frozenset[int]]) -> tuple[Operand, ...]:
     """The operands of a product or of an embedding lookup. None, if it sums nothing."""

@@ -107,7 +107,7 @@ class _Surveyor:
 
     def _after(self, site: Site, feeder: Feeder) -> Feeder:
         self._layers += 1
-        if any(operand.leaves for operand in site.operands):
+        if site.leaves:
             return Feeder(self._layers, site.name)
         return feeder if site.obstacle else Feeder(self._layers, feeder.name, feeder.products + 1)
 

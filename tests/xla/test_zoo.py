@@ -148,12 +148,22 @@ def test_attention_behind_one_projection_has_a_range_for_each_operand():
 
 
 def test_a_tied_embedding_is_quantized_alike_in_both_uses():
-    embed = nnx.Embed(11, 8, rngs=nnx.Rngs(0))
-    model = Net(lambda m, tokens, x: (m.embed(tokens), m.embed.attend(x)), embed=embed)
-    rows, logits = qjax.wrap(model, recipe({"weights": {"format": "int4"}}), TOKENS, X)(TOKENS, X)
-    table = qjax.fake_quant(embed.embedding[...], qjax.Spec("int4", axis=0))
+    def forward(m, tokens, x):
+        return m.embed(tokens), m.embed.attend(x), m.other(tokens)
+
+    embed, other = (nnx.Embed(11, 8, rngs=nnx.Rngs(seed)) for seed in range(2))
+    model = Net(forward, embed=embed, other=other)
+    rows, logits, untied = qjax.wrap(model, "w8", TOKENS, X)(TOKENS, X)
+    table = qjax.fake_quant(embed.embedding[...], qjax.Spec("int8", axis=0))
     np.testing.assert_array_equal(rows, table[TOKENS])
     np.testing.assert_allclose(logits, X @ table.T, atol=1e-5)
+    np.testing.assert_array_equal(untied, other(TOKENS))
+
+    tied = {"ops": ["dense", "tied"], "weights": {"format": "int4"}}
+    mixed = qjax.mix_precision(
+        model, recipe(tied), [(TOKENS, X)], max_bytes=4 * 88 + 44 + 4 * 11, formats=["int4"]
+    )
+    assert mixed.rules[0].takes_tied
 
 
 def test_a_branch_that_calibration_never_took_is_still_quantized():
