@@ -1,4 +1,4 @@
-"""The accuracy and the time of w4-gptq, beside w4, on a language model's blocks.
+"""The accuracy and the time of w4-gptq, beside w4 and textbook GPTQ, on a language model's blocks.
 
 python -m benchmarks.gptq WIKITEXT_FOLDER [--model NAME] [--windows COUNT] [--head]
 
@@ -7,6 +7,7 @@ at most 300 s on two cores.
 """
 
 import argparse
+import functools
 import pathlib
 import time
 
@@ -16,6 +17,7 @@ import numpy as np
 from flax import nnx
 
 import qjax
+from benchmarks.textbook_gptq import textbook_gptq
 from examples.language_models import LanguageModel, pretrained
 from examples.serve import tokenizer_of, windows
 from qjax.serving.weight import is_packed
@@ -45,26 +47,34 @@ def loss_and_divergence(own: jax.Array, exact: jax.Array, tokens: jax.Array) -> 
     return jnp.stack([loss, (jnp.exp(exact) * (exact - own)).sum(-1).mean()])
 
 
+def converted(preset: str, head: bool, model: LanguageModel, batches: np.ndarray) -> LanguageModel:
+    wrapped = qjax.wrap(model, preset if head else for_blocks(preset), batches[0])
+    if preset == "w4-gptq":
+        qjax.calibrate(wrapped, batches)
+    return qjax.convert(wrapped)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("texts", type=pathlib.Path, help="a folder with valid.txt and test.txt")
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--windows", type=int, default=32, help="of 512 tokens, to calibrate on")
+    parser.add_argument("--test-windows", type=int, default=16, help="to measure on")
     parser.add_argument("--head", action="store_true", help="quantize the tied head too")
     options = parser.parse_args()
     tokenizer, model = tokenizer_of(options.model), pretrained(options.model)
     calibration = windows(tokenizer, options.texts / "valid.txt", options.windows)
+    methods = {name: functools.partial(converted, name, options.head) for name in ("w4", "w4-gptq")}
+    if not options.head:
+        methods["textbook"] = textbook_gptq
     models, times = {"float32": model}, {"float32": (0.0, 0.0)}
-    for preset in ("w4", "w4-gptq"):
+    for name, method in methods.items():
         wall, cpu = time.perf_counter(), time.process_time()
-        wrapped = qjax.wrap(model, preset if options.head else for_blocks(preset), calibration[0])
-        if preset == "w4-gptq":
-            qjax.calibrate(wrapped, calibration)
-        models[preset] = jax.block_until_ready(qjax.convert(wrapped))
-        times[preset] = (time.perf_counter() - wall, time.process_time() - cpu)
+        models[name] = jax.block_until_ready(method(model, calibration))
+        times[name] = (time.perf_counter() - wall, time.process_time() - cpu)
 
     found: dict[str, list[np.ndarray]] = {name: [] for name in models}
-    for tokens in windows(tokenizer, options.texts / "test.txt", 16):
+    for tokens in windows(tokenizer, options.texts / "test.txt", options.test_windows):
         exact = log_shares(model, tokens)
         for name, own in models.items():
             logs = exact if own is model else log_shares(own, tokens)
