@@ -1,5 +1,6 @@
 """Replacing the parameters that a model quantizes by their codes."""
 
+import dataclasses
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -32,6 +33,7 @@ def pack_state(
     spent, needed = set(), set()
     found: dict[int, dict[Form, tuple[ServingEngine, Site]]] = {}
     in_float: set[int] = set()
+    unrounded: dict[int, set[tuple[views.Walk, ...]]] = {}  # The axes of uses that have no format.
     changing = set().union(*(engine.uses.changing for engine in engines))
     for engine in engines:
         in_float |= engine.uses.others.keys()
@@ -42,7 +44,9 @@ def pack_state(
                 spent.add(site.name + FITTED)
                 continue
             needed.add(site.name + FITTED)
-            in_float |= {use.view.leaf} if use else set()
+            if use:
+                unrounded.setdefault(use.view.leaf, set()).add(use.axes)
+                in_float |= {use.view.leaf} if engine.xla.roundings[site] else set()
             _warn_if_quantized(engine, site, adapters)
 
     def packed(leaf: int, forms: dict[Form, tuple[ServingEngine, Site]]) -> PackedWeight:
@@ -55,12 +59,19 @@ def pack_state(
             with placement.automatic(sharding):
                 m = _matrices(engine, site, *arrays)
             matrices.append(placement.placed(m, form, x.shape, sharding))
-        values = jnp.array(x) if leaf in in_float else None
         dtype = np.dtype(jax.dtypes.canonicalize_dtype(x.dtype))
-        return PackedWeight(tuple(matrices), values, tuple(forms), paths[leaf], x.shape, dtype)
+        weight = PackedWeight(tuple(matrices), None, tuple(forms), paths[leaf], x.shape, dtype)
+        if leaf in in_float or (leaf in unrounded and not _stands_for(weight, x, unrounded[leaf])):
+            return dataclasses.replace(weight, values=jnp.array(x))
+        return weight
 
     kept = {name: x for name, x in ranges.items() if name in needed or name not in spent}
     return {leaf: packed(leaf, forms) for leaf, forms in found.items()}, kept
+
+
+def _stands_for(weight: PackedWeight, x: jax.Array, uses: set[tuple[views.Walk, ...]]) -> bool:
+    """Whether these uses can read the codes in place of `x`, as a lookup can after GPTQ."""
+    return uses == {weight.forms[0].axes} and bool(jnp.array_equal(weight.dequantize(), x))
 
 
 def _matrices(engine: ServingEngine, site: Site, parameter: jax.Array, stored: Ranges) -> Matrix:

@@ -83,7 +83,9 @@ def test_a_scanned_language_model_with_a_tied_head():
         return (np.exp(exact) * (exact - jax.nn.log_softmax(logits))).sum(-1).mean()
 
     assert divergence(fitted(tokens)) < 0.6 * divergence(nearest(tokens))
-    np.testing.assert_allclose(qjax.convert(fitted)(tokens), fitted(tokens), atol=1e-4)
+    converted = qjax.convert(fitted)
+    np.testing.assert_allclose(converted(tokens), fitted(tokens), atol=1e-4)
+    assert converted.embed.embedding.get_value().values is None  # The lookup reads the codes too.
     # The norms in the block take factors. The last one's result is left as it is.
     assert not np.allclose(fitted.blocks.norm.scale[...], model.blocks.norm.scale[...])
     np.testing.assert_array_equal(fitted.norm.scale[...], model.norm.scale[...])
