@@ -16,8 +16,7 @@ SIZES = ("small", "odd", "large", "tenfold")
 def timed(feature: Feature, size: str, modes: list[str]) -> str:
     calls = feature.build(*feature.inputs[size])
     jitted = measuring.jitted(calls) if "jit" in modes else {}
-    # Op by op, a tenfold input takes more memory than a small machine has.
-    eager = measuring.eager(calls) if "eager" in modes and size != "tenfold" else {}
+    eager = measuring.eager(calls) if "eager" in modes and size in feature.eager else {}
     time = table.cell(jitted, "seconds", table.seconds)
     if jitted and size in feature.goals and (ON_CPU or "H100" in jax.devices()[0].device_kind):
         goal, unit = feature.goals[size], jitted["float"].seconds if ON_CPU else 1

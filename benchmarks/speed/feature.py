@@ -1,7 +1,7 @@
 """What the benchmark knows of a feature: its inputs, its goals, and how each library does it."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -31,6 +31,7 @@ class Feature(NamedTuple):
     build: from an input's numbers to the calls: "float" if there is one, "qjax", and the peers.
     inputs: the numbers by size, which `label` formats.
     goals: by size, the most that qjax may take: times float on a CPU, and seconds on an H100.
+    eager: the sizes that also run op by op, where each op compiles anew for each size.
     is_default: otherwise it runs only with --all.
     """
 
@@ -39,6 +40,7 @@ class Feature(NamedTuple):
     label: str
     inputs: Mapping[str, tuple]
     goals: Mapping[str, float] = {}
+    eager: Collection[str] = ("small", "odd", "large")
     is_default: bool = True
 
 

@@ -136,6 +136,7 @@ FEATURES = [
         {"odd": (3, 97), "small": (1, 224)}
         | ({"large": (3, 224), "tenfold": (32, 224)} if ON_CPU else {"large": (256, 224)}),
         {"tenfold": 0.5} if ON_CPU else {},
+        eager=["small"],
     ),
     *(
         Feature(
@@ -143,6 +144,7 @@ FEATURES = [
             functools.partial(integer, models.vision_transformer, recipe, 1),
             "{0}x{1}x{1}",
             sizes((1, 28), (13, 28), (100, 28)),
+            eager=["small", "large"],
         )
         for recipe in ("int8", "int16x8")
     ),

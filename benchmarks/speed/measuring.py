@@ -23,7 +23,7 @@ _SEES_MEMORY = ON_CPU and platform.libc_ver()[0] == "glibc"
 class Result(NamedTuple):
     seconds: float
     bytes: int | None
-    first: float | None = None  # Tracing and compiling.
+    first: float | None = None  # The CPU time to trace and compile.
 
 
 def jitted(calls: Mapping[str, Call]) -> dict[str, Result]:
@@ -33,9 +33,9 @@ def jitted(calls: Mapping[str, Call]) -> dict[str, Result]:
         run, found[name] = call.function, (call.bytes, None)
         if call.is_jax:
             jax.clear_caches()
-            start, function = time.perf_counter(), jax.jit(run, compiler_options=call.options)
+            start, function = time.process_time(), jax.jit(run, compiler_options=call.options)
             run = function.lower(*call.arguments).compile()
-            first, use = time.perf_counter() - start, run.memory_analysis()
+            first, use = time.process_time() - start, run.memory_analysis()
             kinds = ("argument", "output", "temp")
             found[name] = sum(getattr(use, f"{kind}_size_in_bytes") for kind in kinds), first
         runs[name] = functools.partial(run, *call.arguments)

@@ -134,7 +134,7 @@ def on_images(name: str, build: Any, recipe: str, *inputs: tuple, **options: Any
     return Feature(f"`{recipe}` {name}", build, "{}x{}x{}", sizes(*inputs), **options)
 
 
-FEATURES = [
+_FEATURES = [
     *(
         on_images(
             "CNN",
@@ -193,3 +193,4 @@ FEATURES = [
         for name, (_, _, goal) in BOTH_PASSES.items()
     ),
 ]
+FEATURES = [feature._replace(eager=["small"]) for feature in _FEATURES]
