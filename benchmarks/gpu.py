@@ -16,10 +16,10 @@ _TESTS = (
 JOBS = {
     "-c __import__('jax').devices('gpu')": 20,
     f"-m pytest -v --tb=short -n 6 {_TESTS}": 170,
-    "-m benchmarks.training block": 170,
-    "-m benchmarks.training layer break-even": 130,
-    "-m benchmarks.serving --rows 1 16 --only w4 w8": 60,
-    "-m benchmarks.fake_quant --size large --mode jit --only int8": 45,
+    "-m benchmarks.speed SwiGLU --size large --mode jit": 200,
+    "-m benchmarks.speed W8A8 CNN --size large --mode jit": 90,
+    "-m benchmarks.speed `w4` --size large --mode jit": 70,
+    "-m benchmarks.speed `fake_quant` --size large --mode jit": 45,
 }
 
 

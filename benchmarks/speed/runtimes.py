@@ -14,7 +14,6 @@ import onnx
 import onnxruntime
 from onnx import helper
 from onnxruntime.quantization import QuantType, quantize_static
-from tflite_micro.python.tflite_micro.runtime import Interpreter
 
 import qjax
 from benchmarks.speed import models
@@ -85,7 +84,7 @@ def in_onnx_runtime(side: int) -> dict[str, Call]:
         }
 
 
-def arena_use(micro: Interpreter) -> dict[str, int]:
+def arena_use(micro: Any) -> dict[str, int]:
     """Its allocation report, which C++ prints: the `total`, and the `head` that tensors take."""
     with tempfile.TemporaryFile("w+") as report:
         stderr = os.dup(2)
@@ -101,6 +100,8 @@ def arena_use(micro: Interpreter) -> dict[str, int]:
 
 def in_c(name: str, build: Any, recipe: str, *shape: int) -> dict[str, Call]:
     """Beside the reference kernels of tflite-micro. Memory is each one's arena."""
+    from tflite_micro.python.tflite_micro.runtime import Interpreter  # Only on x86-64 Linux.
+
     model = models.converted(build, recipe, *shape)[1]
     codes = np.asarray(model.quantize_inputs(normal(1, *shape)))
     with tempfile.TemporaryDirectory() as folder:
