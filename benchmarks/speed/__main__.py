@@ -13,10 +13,11 @@ GROUPS = {"arrays": arrays, "inference": inference, "training": training, "runti
 SIZES = ("small", "odd", "large", "tenfold")
 
 
-def timed(feature: Feature, size: str, modes: list[str]) -> str:
+def timed(feature: Feature, size: str, modes: list[str], everything: bool) -> str:
     calls = feature.build(*feature.inputs[size])
     jitted = measuring.jitted(calls) if "jit" in modes else {}
-    eager = measuring.eager(calls) if "eager" in modes and size in feature.eager else {}
+    is_eager = "eager" in modes and (everything or size in feature.eager)
+    eager = measuring.eager(calls) if is_eager else {}
     time = table.cell(jitted, "seconds", table.seconds)
     if jitted and size in feature.goals and (ON_CPU or "H100" in jax.devices()[0].device_kind):
         goal, unit = feature.goals[size], jitted["float"].seconds if ON_CPU else 1
@@ -38,7 +39,7 @@ def main() -> None:
     parser.add_argument("words", nargs="*", help=f"of {groups}; or parts of features' names")
     parser.add_argument("--size", nargs="+", choices=SIZES, default=SIZES)
     parser.add_argument("--mode", nargs="+", choices=("jit", "eager"), default=["jit", "eager"])
-    parser.add_argument("--all", action="store_true", help="every format and model")
+    parser.add_argument("--all", action="store_true", help="every format, model and eager size")
     options = parser.parse_args()
     chosen = {
         group: [
@@ -59,7 +60,7 @@ def main() -> None:
         for feature in features:
             for size in feature.inputs:
                 if size.split(",")[0] in options.size:
-                    print(timed(feature, size, options.mode), flush=True)
+                    print(timed(feature, size, options.mode, options.all), flush=True)
     if with_verbs:
         with tempfile.TemporaryDirectory() as folder:
             print(f"\n### Verbs\n{verbs.timed(options.size, pathlib.Path(folder))}")

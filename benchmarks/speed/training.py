@@ -130,11 +130,11 @@ def both_passes(name: str, tokens: int, width: int, hidden: int) -> dict[str, Ca
 
 
 def on_images(name: str, build: Any, recipe: str, *inputs: tuple, **options: Any) -> Feature:
-    build = functools.partial(integer, build, recipe)
+    build, options = functools.partial(integer, build, recipe), {"eager": []} | options
     return Feature(f"`{recipe}` {name}", build, "{}x{}x{}", sizes(*inputs), **options)
 
 
-_FEATURES = [
+FEATURES = [
     *(
         on_images(
             "CNN",
@@ -142,6 +142,7 @@ _FEATURES = [
             recipe,
             *((2, 8, 8, 3), (5, 21, 19, 3), (16 if ON_CPU else 256, 32, 32, 3)),
             goals={"large": 1.0} if ON_CPU and recipe == "int8" else {},
+            eager=["small"] * (recipe == "int8"),
         )
         for recipe in ("int8", "w4a4")
     ),
@@ -165,6 +166,7 @@ _FEATURES = [
         functools.partial(integer, functools.partial(models.mlp, 24, 256), "int8"),
         "{}x{}",
         {"large": (256 * SCALE, 256)},
+        eager=[],
     ),
     *(
         Feature(
@@ -174,6 +176,7 @@ _FEATURES = [
             sizes(
                 (1, 16, 1, 128), (3, 37, 1, 384), (4, 128, 1, 512) if ON_CPU else (16, 512, 1, 4096)
             ),
+            eager=["small"] * (name == "W8A8"),
         )
         for name in FOR_XLA
     ),
@@ -188,9 +191,9 @@ _FEATURES = [
                 (256, 1024, 3584) if ON_CPU else (16384, 4096, 14336),
             ),
             {} if ON_CPU else {"large": goal},
+            eager=["small"],
             is_default=name != "W4A4" or not ON_CPU,
         )
         for name, (_, _, goal) in BOTH_PASSES.items()
     ),
 ]
-FEATURES = [feature._replace(eager=["small"]) for feature in _FEATURES]

@@ -52,7 +52,7 @@ class ServingEngine:
         arrays = self._arguments[: len(state)]
         self.xla = XlaEngine(function, arrays, inputs, leaf_paths, weights, recipe)
         for site in self.xla.sites:
-            if (leaves := _leaves(site)) and leaves <= added:
+            if site.leaves and site.leaves <= added:
                 self.xla.roundings[site] = []
         shapes = {leaf: np.shape(arrays[leaf]) for leaf in weights if np.size(arrays[leaf])}
         self.uses, self._results = find_uses(self.xla.body, shapes)
@@ -74,9 +74,7 @@ class ServingEngine:
         )
         if not (use and own):
             return None
-        if use.view.gathered and (
-            own.spec.axis is None or own.spec.format == "nvfp4" or own.suffix
-        ):
+        if use.view.gathered and (own.spec.axis is None or own.spec.has_tensor_scale or own.suffix):
             return None  # The scales would depend on what is gathered.
         rule: Any = self.xla.rules[site]
         length = site.operands[use.position].shape[use.roles.summed[-1]]
@@ -154,7 +152,3 @@ def _in_float(x: Any) -> Any:
     if not isinstance(x, PackedWeight):
         return x
     return x.dequantize() if x.values is None else x.values
-
-
-def _leaves(site: Site) -> frozenset[int]:
-    return frozenset().union(*(operand.leaves for operand in site.operands))

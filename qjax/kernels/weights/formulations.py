@@ -13,6 +13,7 @@ from jax import lax
 
 from qjax.kernels.weights import words
 from qjax.kernels.weights.matrix import Matrix
+from qjax.numerics.formats import Codebook
 
 # Inputs that one unrolled expression covers: more save memory traffic, and take longer to compile.
 _WORD_RUN, _CODE_RUN, _SHORTEST_RUN = 32, 16, 8
@@ -56,7 +57,7 @@ def unrolled(x: jax.Array, m: Matrix, run: int) -> jax.Array:
     columns, factors = [], []
     for word in range(run // m.per_word):
         for shift in range(0, m.per_word * bits, bits):
-            if m.per_word > 1 or m.format == "nf4":
+            if m.per_word > 1 or isinstance(m.element, Codebook):
                 column, factor = words.scaled_values(data[:, word], shift, m.element)
             else:
                 column, factor = m.element.decode(data[:, word]), 1.0
