@@ -91,6 +91,14 @@ def test_every_formulation_in_every_stored_layout(spec):
         assert not np.any(np.asarray(y)[:, 3])
 
 
+@pytest.mark.parametrize("spec", [W4, Spec("int8", 1)], ids=lambda spec: spec.format)
+def test_a_short_last_word_takes_the_fast_path(spec):
+    x, q = normal(1, 139), quantize(normal(139, 5), spec)
+    m = layouts.compact(q, (), (0,))
+    assert formulations.run_length(m)
+    assert_close(matmul(jnp.asarray(x), m), x @ real(q))
+
+
 def test_derivatives_and_vmap():
     x, q = normal(3, 1, 256), quantize(normal(256, 70), W4)
     weights, cotangent = real(q), normal(3, 1, 70)

@@ -4,6 +4,7 @@ Dequantizing a whole matrix costs ten times a float product with one row. These 
 Each takes [rows, K] and a widened matrix, and returns [rows, N] in float32.
 """
 
+import dataclasses
 import functools
 import math
 
@@ -41,9 +42,11 @@ def run_length(m: Matrix) -> int | None:
     """How many inputs `unrolled` takes at once, if it can take this matrix."""
     longest = _WORD_RUN if m.per_word > 1 else _CODE_RUN
     if m.element.bits == 4 and not m.element.is_integer:
-        longest = _SHORTEST_RUN  # With more lookups in it, LLVM leaves the loop scalar.
-    run = math.gcd(m.group, m.inputs, longest)
-    return None if m.by_output or run < max(m.per_word, _SHORTEST_RUN) else run
+        # With more lookups in it, or with a short last word, the loop stays scalar.
+        longest = math.gcd(_SHORTEST_RUN, m.inputs)
+    ends = [len(m.data) * m.per_word, *[m.group] * (m.group < m.inputs)]
+    run = math.gcd(longest, *ends)
+    return None if m.by_output or run < (m.per_word if m.per_word > 1 else _SHORTEST_RUN) else run
 
 
 def unrolled(x: jax.Array, m: Matrix, run: int) -> jax.Array:
@@ -51,9 +54,10 @@ def unrolled(x: jax.Array, m: Matrix, run: int) -> jax.Array:
 
     The sum over a run is written out. XLA would store the operand of a reduction.
     """
+    m = dataclasses.replace(m, inputs=len(m.data) * m.per_word)  # The last word may be short.
     bits, runs = words.field_bits(m.element), m.inputs // run
     data = m.data.reshape(runs, run // m.per_word, m.outputs)
-    x = x.astype(jnp.float32).reshape(len(x), runs, run)
+    x = jnp.pad(x.astype(jnp.float32), [(0, 0), (0, m.inputs - x.shape[1])]).reshape(-1, runs, run)
     columns, factors = [], []
     for word in range(run // m.per_word):
         for shift in range(0, m.per_word * bits, bits):
