@@ -44,6 +44,17 @@ def test_a_language_model_keeps_its_codes_its_methods_and_its_cache():
         converted.layers(X)
 
 
+def test_a_preset_keeps_one_set_of_codes_for_a_tied_table():
+    def tied(table, tokens):
+        return table[tokens] @ table.T
+
+    table = jnp.asarray(normal(50, 256))
+    quantized = qjax.transform(tied, "w4", TOKENS)
+    converted = quantized.convert(table)
+    assert nbytes(converted) * 8 < 4.3 * table.size
+    assert_close(converted(TOKENS), quantized(table, TOKENS))
+
+
 @pytest.mark.parametrize("preset", ["w8", "w4", "nf4", "mxfp4", "int8-dynamic"])
 def test_a_decoding_step_holds_no_float_weight(preset):
     x, model = normal(1, 256), seeded(lambda: linear(256, 512))
