@@ -18,7 +18,7 @@ import qjax
 from qjax import runtimes
 
 REPOSITORY = "sentence-transformers/all-MiniLM-L6-v2"
-WIDTH, TOKENS, BATCH = 384, 64, 16
+WORDS, WIDTH, DEPTH, TOKENS, BATCH = 30522, 384, 6, 64, 16
 _PUBLISHED = {
     "words": "embeddings.word_embeddings",
     "norm": "embeddings.LayerNorm",
@@ -51,10 +51,10 @@ class MiniLM(nnx.Module):
     """From token ids to an embedding of length 1: BERT, then the mean over the tokens."""
 
     def __init__(self, rngs: nnx.Rngs) -> None:
-        self.words = nnx.Embed(30522, WIDTH, rngs=rngs)
+        self.words = nnx.Embed(WORDS, WIDTH, rngs=rngs)
         self.positions = nnx.Param(jnp.zeros((512, WIDTH)))
         self.norm = nnx.LayerNorm(WIDTH, epsilon=1e-12, rngs=rngs)
-        self.layers = nnx.List([Layer(rngs) for _ in range(6)])
+        self.layers = nnx.List([Layer(rngs) for _ in range(DEPTH)])
 
     def __call__(self, ids: jax.Array, mask: jax.Array) -> jax.Array:
         x = self.norm(self.words(ids) + self.positions[: ids.shape[1]])
@@ -99,7 +99,7 @@ def batches(texts: list[str]) -> list[Text]:
 
 
 def run(recipe: str, calibration: list[Text], held_out: list[Text], out: pathlib.Path) -> int:
-    """Prints the results, and returns how many outputs differ between the integer forms."""
+    """Prints the results, and returns how many outputs differ or runtimes failed."""
     model, first = pretrained(), tuple(x[:1] for x in held_out[0])
     qmodel = qjax.wrap(model, recipe, *first)
     qjax.calibrate(qmodel, calibration)
@@ -123,7 +123,7 @@ def run(recipe: str, calibration: list[Text], held_out: list[Text], out: pathlib
     for result in qjax.verify(imodel, *codes, using=runtimes.installed(".tflite")):
         outcome = f"{result.differing} of {result.compared:,} outputs differ."
         print(f"{result.runtime:20} {result.error or outcome}")
-        differing += result.differing
+        differing += result.differing + bool(result.error)
     return differing
 
 

@@ -71,7 +71,7 @@ def train(model: nnx.Module, data: Dataset, steps: int, rate: float) -> None:
     model.eval()
 
 
-def run(model: nnx.Module, data: Dataset, steps: int, out: pathlib.Path) -> int:
+def run(model: nnx.Module, data: Dataset, recipes: list[str], steps: int, out: pathlib.Path) -> int:
     """Prints the results, and returns how many logits differ between the integer forms."""
     images, differing = data.test_images, 0
 
@@ -84,7 +84,7 @@ def run(model: nnx.Module, data: Dataset, steps: int, out: pathlib.Path) -> int:
         return f"{np.mean(results.argmax(-1) == data.test_labels):.2%}"
 
     print(f"{'float':28} {accuracy(logits(functools.partial(nnx.jit(lambda m, x: m(x)), model)))}")
-    for recipe in ("int8", "int16x8"):
+    for recipe in recipes:
         qmodel = qjax.wrap(model, recipe, images[:1])
         qjax.calibrate(qmodel, np.split(data.train_images[: 10 * BATCH], 10))
         if steps:
@@ -112,7 +112,7 @@ def main() -> None:
     options = parser.parse_args()
     data, model = fashion_mnist(options.data), VisionTransformer(28, 64, 4, nnx.Rngs(0))
     train(model, data, 3000, 2e-3)
-    raise SystemExit(run(model, data, options.steps, options.out) > 0)
+    raise SystemExit(run(model, data, ["int8", "int16x8"], options.steps, options.out) > 0)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,8 @@ jax.config.update("jax_num_cpu_devices", 4)
 # These compile many tiny programs, and assert nothing that LLVM's optimizations could change. Tests
 # of exact bits run with them, as users do.
 _MOSTLY_COMPILING = {"xla", "training", "tuning", "serving"} | {
-    f"test_{name}.py" for name in ("report", "docs", "mixing", "errors", "recipe")
+    f"test_{name}.py"
+    for name in ("report", "docs", "mixing", "errors", "recipe", "transformer_examples")
 }
 
 

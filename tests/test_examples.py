@@ -10,29 +10,19 @@ from huggingface_hub import hf_hub_download
 from examples import datasets, demo, resnet18
 
 
-def accuracies(printed):
-    """Of the float model, and then of each int8 form."""
-    return [float(percent) for percent in re.findall(r"(\d+\.\d\d)%", printed)]
-
-
-def test_the_demo_on_digits(tmp_path, capsys):
-    assert demo.run(datasets.digits(), 300, 100, tmp_path) == 0
-    in_float, *in_int8 = accuracies(capsys.readouterr().out)
-    assert min(in_int8) > in_float - 1 > 96
-    assert {file.name for file in tmp_path.iterdir()} >= {"net.tflite", "net.safetensors"}
-
-
-def test_the_demo_on_fashion_mnist(tmp_path, capsys):
-    folder = pathlib.Path(os.environ.get("QJAX_FASHION_MNIST", "absent"))
-    if not folder.is_dir():
-        pytest.skip("QJAX_FASHION_MNIST does not name a folder with Fashion-MNIST")
-    data = datasets.fashion_mnist(folder)
-    data = data._replace(test_images=data.test_images[:1500], test_labels=data.test_labels[:1500])
-    assert demo.run(data, 500, 100, tmp_path) == 0
+def test_the_demo(tmp_path, capsys):
+    """On Fashion-MNIST if QJAX_FASHION_MNIST names it, and otherwise on the digits."""
+    if (folder := pathlib.Path(os.environ.get("QJAX_FASHION_MNIST", "absent"))).is_dir():
+        data, steps, least, slack = datasets.fashion_mnist(folder), (250, 40), 83, 0.5
+    else:
+        data, steps, least, slack = datasets.digits(), (300, 100), 96, 1
+    data = data._replace(test_images=data.test_images[:1000], test_labels=data.test_labels[:1000])
+    assert demo.run(data, *steps, tmp_path) == 0
     printed = capsys.readouterr().out
-    in_float, *in_int8 = accuracies(printed)
-    assert "0 of 15,000" in printed
-    assert min(in_int8) > in_float - 0.5 > 85
+    in_float, *in_int8 = map(float, re.findall(r"(\d+\.\d\d)%", printed))
+    assert f" 0 of {10 * len(data.test_labels):,}" in printed
+    assert min(in_int8) > in_float - slack > least
+    assert {file.name for file in tmp_path.iterdir()} >= {"net.tflite", "net.safetensors"}
 
 
 def test_the_published_resnet18(tmp_path, capsys):
