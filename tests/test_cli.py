@@ -1,4 +1,6 @@
 import dataclasses
+import pathlib
+import re
 import subprocess
 import sys
 
@@ -123,6 +125,12 @@ def test_mistakes_get_one_line(line, message, command):
     status, printed = command(line)
     assert (status, printed.count("\n")) == (2, 1)
     assert message in printed
+
+
+def test_the_version_is_the_newest_in_the_changelog(command):
+    changelog = (pathlib.Path(__file__).parents[1] / "CHANGELOG.md").read_text("utf-8")
+    newest = re.search(r"^## (\S+)", changelog, re.MULTILINE)[1]
+    assert command("--version") == (0, f"qjax {newest}\n")
 
 
 def test_it_runs_as_a_program():

@@ -1,9 +1,11 @@
 """The `qjax` command."""
 
 import sys
+from typing import Annotated
 
 import typer
 
+from qjax import __version__
 from qjax.cli.checkpoints import quantize
 from qjax.cli.inspection import inspect
 from qjax.cli.models import export, run, verify
@@ -16,6 +18,15 @@ app = typer.Typer(
 )
 for command in (inspect, export, run, verify, quantize):
     app.command()(command)
+
+
+@app.callback(invoke_without_command=True)
+def _options(
+    version: Annotated[bool, typer.Option("--version", help="Show the version and exit.")] = False,
+) -> None:
+    if version:
+        print(f"qjax {__version__}")
+        raise typer.Exit
 
 
 def main() -> None:

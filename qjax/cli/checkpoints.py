@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Annotated
 
 import typer
+from rich import filesize
 from rich.console import Console
 from rich.progress import track
 
@@ -48,7 +49,7 @@ def quantize(
     ]
     print_table(("Stored", "Tensors", "Elements", "Such as"), rows)
     written = destination / WEIGHTS if for_pytorch else destination
-    print(f"Wrote {destination}: {written.stat().st_size / 1e6:,.1f} MB.")
+    print(f"Wrote {destination}: {filesize.decimal(written.stat().st_size)}.")
 
 
 def _shown(choices: Sequence[Choice]) -> Iterator[Choice]:
