@@ -10,6 +10,7 @@ import jax
 
 from qjax.integer.grid import Grid
 from qjax.integer.ops import Constants, Op, Site
+from qjax.kernels.fusion import materialized
 
 Shape = tuple[int, ...]
 
@@ -112,4 +113,4 @@ def output_shape(op: Op, site: Site, inputs: Sequence[Shape]) -> Shape:
 
 @functools.partial(jax.jit, static_argnums=0)  # Equal layers are traced once.
 def _integer(op: Op, site: Site, *codes: jax.Array) -> jax.Array:
-    return op.integer(site, *codes)
+    return materialized(op.integer(site, *codes))

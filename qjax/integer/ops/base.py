@@ -118,7 +118,8 @@ class Accumulating(Op):
     ) -> tuple[jax.Array, jax.Array]:
         steps = self._steps(site, codes)
         y = self._differentiable(params, site, reals, codes)
-        return self._clamp(straight_through(steps * site.output.scale, y)), self._round(site, steps)
+        value = steps.astype(jnp.float32) * site.output.scale
+        return self._clamp(straight_through(value, y)), self._round(site, steps)
 
     def _differentiable(
         self, params: Params, site: Site, reals: Sequence[jax.Array], codes: Sequence[jax.Array]
@@ -126,6 +127,7 @@ class Accumulating(Op):
         return self.unclamped(params, *reals)
 
     def _steps(self, site: Site, codes: Sequence[jax.Array]) -> jax.Array:
+        """The result in steps of the output: int32, or float32 that is still to be rounded."""
         acc = self.accumulate(site, *codes)
 
         def constants(*names: str) -> list[jax.Array]:
@@ -135,13 +137,14 @@ class Accumulating(Op):
             return portable.to_steps(acc, *constants("numerator", "divisor"))
         if self.rounding == "double":
             multiplier, shift = constants("multiplier", "shift")
-            return fixed_point.requantize(acc, multiplier, shift).astype(jnp.float32)
+            return fixed_point.requantize(acc, multiplier, shift)
         return _in_float64(acc, site.inputs[0].scale, *constants("weight_scale"), site.output.scale)
 
     def _round(self, site: Site, steps: jax.Array) -> jax.Array:
-        low, high = site.constants["clamp"].astype(jnp.float32)
-        shifted = jnp.rint(steps) + site.output.zero_point.astype(jnp.float32)
-        return lax.clamp(low, shifted, high).astype(site.output.dtype)
+        zero_point = site.output.zero_point.astype(steps.dtype)
+        low, high = site.constants["clamp"].astype(steps.dtype) - zero_point
+        whole = jnp.rint(steps) if steps.dtype == jnp.float32 else steps
+        return (lax.clamp(low, whole, high) + zero_point).astype(site.output.dtype)
 
     def _clamp(self, y: jax.Array) -> jax.Array:
         low, high = self.bounds

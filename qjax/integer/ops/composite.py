@@ -13,6 +13,7 @@ from qjax.integer.ops.base import Constants, Op, Params, Site
 from qjax.integer.ops.moving import MaxPool, Reshape
 from qjax.integer.ops.wide import Mul16, Rescale, Table16
 from qjax.integer.ops.wide_linear import ScaledSum16
+from qjax.kernels.fusion import materialized
 from qjax.kernels.sharding import reshaped
 from qjax.kernels.windows import Window
 
@@ -153,9 +154,10 @@ class Composite(Op):
         return steps.steps
 
     def integer(self, site: Site, *codes: jax.Array) -> jax.Array:
-        tensors = list(codes)
+        tensors = [*map(materialized, codes)]
         for step in self.expand(site, (-1, 1)):
-            tensors.append(step.op.integer(step.site, *(tensors[i] for i in step.inputs)))
+            inputs = (tensors[i] for i in step.inputs)
+            tensors.append(materialized(step.op.integer(step.site, *inputs)))
         return reshaped(tensors[-1], codes[0].shape)
 
 

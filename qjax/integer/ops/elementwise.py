@@ -11,7 +11,6 @@ import numpy as np
 
 from qjax import fixed_point, lut
 from qjax.integer import portable
-from qjax.integer.grid import LOWEST
 from qjax.integer.ops.base import Accumulating, Constants, Op, Params, Site
 from qjax.kernels.int16 import batched_matmul
 from qjax.numerics.exact import divide
@@ -136,13 +135,7 @@ class Table(Op):
         return {"entries": jnp.clip(table.entries, site.output.lowest, site.output.highest)}
 
     def integer(self, site: Site, *codes: jax.Array) -> jax.Array:
-        index = codes[0].astype(jnp.int32) - LOWEST
-        sharding = jax.typeof(index).sharding
-        return (
-            site.constants["entries"]
-            .at[index]
-            .get(mode="promise_in_bounds", out_sharding=sharding if any(sharding.spec) else None)
-        )
+        return lut.Table(site.constants["entries"])(codes[0])
 
 
 def _fixed_point(factor: float) -> Constants:

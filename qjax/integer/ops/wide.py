@@ -44,7 +44,7 @@ class Rescale(Accumulating):
         # `fixed_point.requantize`, in a third of the steps: codes are short.
         x, shift = site.inputs[0].centre(codes[0]), site.constants["shift"]
         once = int16.shifted_product(site.constants["multiplier"], x, jnp.clip(shift, 17, 31))
-        return _shift_away(once, jnp.maximum(shift - 31, 0)).astype(jnp.float32)
+        return _shift_away(once, jnp.maximum(shift - 31, 0))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,7 +103,7 @@ class MatMul16(Mul16):
     def _steps(self, site: Site, codes: Sequence[jax.Array]) -> jax.Array:
         shift = site.constants["shift"]
         steps = int16.shifted_matmul(codes[0], codes[1], jnp.minimum(shift, 32))
-        return jnp.where(shift > 32, 0, steps).astype(jnp.float32)
+        return jnp.where(shift > 32, 0, steps)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,9 +118,6 @@ class Table16(Table):
         steep = jnp.abs(jnp.diff(entries.astype(jnp.int32), append=0)) > 32767
         return {"entries": jnp.where(steep, 0, entries)}
 
-    def integer(self, site: Site, *codes: jax.Array) -> jax.Array:
-        return lut.Table(site.constants["entries"])(codes[0])
-
 
 def _exponent(scale: jax.Array) -> jax.Array:
     return (to_bits(scale) >> MANTISSA_BITS) - 127
@@ -133,7 +130,7 @@ def _shift_away(x: jax.Array, bits: jax.Array) -> jax.Array:
 
 def _shift_twice(x: jax.Array, bits: jax.Array) -> jax.Array:
     """Double rounding by a power of two: one bit goes with ties up, the rest with ties away."""
-    return _shift_away((x + 1) >> 1, bits - 1).astype(jnp.float32)
+    return _shift_away((x + 1) >> 1, bits - 1)
 
 
 def _quotient(a: jax.Array, b: jax.Array) -> Constants:

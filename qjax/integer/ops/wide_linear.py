@@ -12,6 +12,7 @@ from qjax.integer.ops.base import Constants, Site, along_channels
 from qjax.integer.ops.linear import Conv, Dense, ScaledSum
 from qjax.integer.ops.weighted import Weighted
 from qjax.kernels import int16
+from qjax.kernels.fusion import materialized
 from qjax.numerics.exact import divide, floor_power_of_two
 from qjax.tracing.constants import fence
 
@@ -40,12 +41,12 @@ class Weighted16(Weighted):
             for key in ("offset", "numerator", "divisor")
         )
         acc = int16.joined(*self._sums(codes[0], site.constants["weights"]), offset)
-        shift = 31 - lax.clz(divisor)
+        shift = materialized(31 - lax.clz(divisor))
         # A sum that does not fit once it is raised to a shift of 17 saturates anyway.
         left = jnp.maximum(17 - shift, 0)
         limit = np.int32(2**31 - 1) >> left
         acc = lax.clamp(*jnp.broadcast_arrays(~limit, acc, limit)) << left
-        return int16.shifted_product(acc, numerator, shift + left).astype(jnp.float32)
+        return int16.shifted_product(acc, numerator, shift + left)
 
     def _sums(self, codes: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Two int32, of which the first counts 256-fold."""
