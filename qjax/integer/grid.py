@@ -1,19 +1,16 @@
-"""The grid of an activation, and values that sit on one during training."""
+"""The grid of an activation."""
 
 import dataclasses
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from qjax.integer import learning
 from qjax.numerics import QArray, Spec, dequantize, quantize
-from qjax.numerics.exact import straight_through
 
-# What holds the codes of every width up to 8 bits.
-ACTIVATIONS = Spec("int8", symmetric=False)
-LOWEST, HIGHEST = -128, 127
+LOWEST, HIGHEST = -128, 127  # Of int8, which holds the codes of every width up to 8 bits.
+EVERY_CODE = np.arange(LOWEST, HIGHEST + 1)
 
 
 @jax.tree_util.register_dataclass
@@ -73,35 +70,3 @@ def code_type(bits: int) -> str:
 
 def activation_spec(bits: int) -> Spec:
     return Spec(f"int{bits}", symmetric=False)
-
-
-class Signal(NamedTuple):
-    """An activation in training. Dropout moves one off its grid, and then it has no codes."""
-
-    real: jax.Array
-    codes: jax.Array | None = None
-
-
-def on_grid(y: jax.Array, codes: jax.Array, grid: Grid, stretch: jax.Array | None = None) -> Signal:
-    """The value of `codes`, with the gradient of `y` wherever `y` did not saturate.
-
-    `stretch` is the learned correction to the grid's range, which then has a gradient too.
-    """
-    low, high = (
-        (edge - grid.zero_point.astype(y.dtype)) * grid.scale
-        for edge in (grid.lowest - 0.5, grid.highest + 0.5)
-    )
-    rounded = grid.dequantize(codes)
-    if stretch is None:
-        surrogate = jnp.where((y >= low) & (y <= high), y, 0)
-    else:
-        surrogate = learning.activation_surrogate(y, rounded, low, high, grid.scale, stretch)
-    return Signal(straight_through(rounded, surrogate), codes)
-
-
-def or_nan(sound: jax.typing.ArrayLike, y: jax.Array) -> jax.Array:
-    return (
-        y * jnp.where(sound, 1, jnp.nan).astype(y.dtype)
-        if jnp.issubdtype(y.dtype, jnp.floating)
-        else y
-    )

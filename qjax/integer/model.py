@@ -10,7 +10,8 @@ import numpy as np
 
 from qjax.integer import graph as graphs
 from qjax.integer.graph import Graph, Port, Quantization
-from qjax.integer.grid import Grid, code_type, or_nan
+from qjax.integer.grid import Grid, code_type
+from qjax.integer.signals import or_nan
 from qjax.tracing.pointwise import cast
 
 

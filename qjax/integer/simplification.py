@@ -8,7 +8,7 @@ import numpy as np
 
 from qjax.integer import ops
 from qjax.integer.graph import Graph, Node, Quantization, Shape, tensor_shapes
-from qjax.integer.grid import HIGHEST, LOWEST
+from qjax.integer.grid import EVERY_CODE
 from qjax.integer.lifting import layout
 
 
@@ -56,7 +56,7 @@ def _changes_nothing(node: Node, site: ops.Site, shapes: Sequence[Mapping[str, S
     return (
         isinstance(node.op, ops.Table)
         and site.inputs[0] == site.output
-        and np.array_equal(site.constants["entries"], np.arange(LOWEST, HIGHEST + 1))
+        and np.array_equal(site.constants["entries"], EVERY_CODE)
     )
 
 

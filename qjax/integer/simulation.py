@@ -11,11 +11,12 @@ from jax import lax
 
 from qjax.integer import learning, ops
 from qjax.integer.graph import Node, Quantization
-from qjax.integer.grid import Grid, Signal, on_grid, or_nan
+from qjax.integer.grid import Grid
 from qjax.integer.learned import Ranges, weights_key
 from qjax.integer.lifting import Lifted
 from qjax.integer.scales import choose_grids
 from qjax.integer.schedule import Step
+from qjax.integer.signals import Signal, on_grid, or_nan
 from qjax.kernels.sharding import gathered
 from qjax.numerics import ranges
 from qjax.numerics.exact import straight_through

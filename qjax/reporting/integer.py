@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from qjax import files
 from qjax.integer import ops
 from qjax.integer.graph import Graph, Node
-from qjax.integer.grid import ACTIVATIONS, Grid
+from qjax.integer.grid import Grid, activation_spec
 from qjax.integer.lifting import Lifted
 from qjax.integer.model import IntegerModel
 from qjax.integer.ops.base import along_channels
@@ -24,7 +24,7 @@ from qjax.reporting.statistics import Gates, LayerSums, TensorSums, energies, on
 from qjax.tracing.program import Value
 from qjax.wrapping.engines import Ranges
 
-_GRID_BYTES = scale_bits(ACTIVATIONS, 1) // 8
+_GRID_BYTES = scale_bits(activation_spec(8), 1) // 8
 # With weights and scales, these are the constants from which a runtime works out all others.
 _STORED = ("bias", "entries", "codes", "exponentials")
 

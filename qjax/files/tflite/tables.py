@@ -7,7 +7,7 @@ import numpy as np
 from qjax.files.tflite.flatbuffer import Writer
 from qjax.files.tflite.tensors import Activation
 from qjax.integer import ops
-from qjax.integer.grid import HIGHEST, LOWEST, Grid
+from qjax.integer.grid import EVERY_CODE, LOWEST, Grid
 from qjax.lut import litert
 
 # The activations that every runtime has and computes alike, with the one output grid each takes.
@@ -21,7 +21,7 @@ _TIE_MARGIN = 2.0**-13  # In output steps: several roundings of a float32 near 2
 
 def built_in(entries: np.ndarray, x: Grid, y: Grid) -> str | None:
     """The operator that has these entries in every runtime, if there is one."""
-    reals = (np.arange(LOWEST, HIGHEST + 1) - int(x.zero_point)) * float(x.scale)
+    reals = (EVERY_CODE - int(x.zero_point)) * float(x.scale)
     for code, (function, scale, zero_point) in _BUILT_INS.items():
         if (
             (y.scale, y.zero_point) == (scale, zero_point)

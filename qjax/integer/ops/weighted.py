@@ -16,8 +16,8 @@ from jax import lax
 
 from qjax import fixed_point
 from qjax.integer import factors, learning, portable
-from qjax.integer.grid import Signal
 from qjax.integer.ops.base import Accumulating, Constants, Params, Site, along_channels
+from qjax.integer.signals import Signal
 from qjax.numerics import QArray
 from qjax.numerics.exact import TINY, divide, straight_through
 from qjax.tracing.constants import fence

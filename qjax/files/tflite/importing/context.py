@@ -17,7 +17,7 @@ from qjax.files.tflite.importing import shapes
 from qjax.files.tflite.parsing import MAX_ELEMENTS, File, Operator, Tensor
 from qjax.integer import ops
 from qjax.integer.graph import Node, Quantization, Shape, output_shape
-from qjax.integer.grid import HIGHEST, LOWEST, Grid
+from qjax.integer.grid import EVERY_CODE, HIGHEST, LOWEST, Grid
 from qjax.numerics.exact import TINY
 from qjax.numerics.host import round_away
 
@@ -88,8 +88,9 @@ class Context:
         if self.grids[name] != (grid := self.grid(tensor)):
             if max(grid.bits, self.grids[name].bits) > 8:
                 raise UnsupportedOpError("its input and output do not share one scale")
-            identity = np.arange(LOWEST, HIGHEST + 1).astype(np.int8)
-            name = self.emit(tensor, ops.Table(), [name], {"entries": identity}, grid)
+            name = self.emit(
+                tensor, ops.Table(), [name], {"entries": EVERY_CODE.astype(np.int8)}, grid
+            )
         shapes.settle(tensor, self.shapes[name], self.resized)
         self.names[tensor] = name
 

@@ -11,7 +11,7 @@ from qjax.errors import UnsupportedOpError
 from qjax.files.tflite.importing.context import Context, factor, fused_clamp
 from qjax.files.tflite.parsing import Operator, Tensor
 from qjax.integer import ops
-from qjax.integer.grid import HIGHEST, LOWEST
+from qjax.integer.grid import EVERY_CODE, HIGHEST, LOWEST
 from qjax.integer.lifting import layout
 from qjax.kernels.windows import Window
 
@@ -70,7 +70,7 @@ def pool(context: Context, operator: Operator) -> None:
         if y.type == "INT16" and options.fusedActivationFunction:
             raise UnsupportedOpError("it has a fused activation")
         if y.type != "INT16" and limits.tolist() != [LOWEST, HIGHEST]:
-            entries = np.arange(LOWEST, HIGHEST + 1).clip(*limits).astype(np.int8)
+            entries = EVERY_CODE.clip(*limits).astype(np.int8)
             name = context.emit(y, ops.Table(), [name], {"entries": entries})
     elif y.type == "INT8":
         name = context.emit(y, ops.AveragePool(window), [name], {"clamp": limits})

@@ -10,9 +10,7 @@ from qjax.files.tflite.fusing import FUSED_ACTIVATIONS
 from qjax.files.tflite.importing.context import OFFSETS, Context, clamp
 from qjax.files.tflite.parsing import Operator, Tensor
 from qjax.integer import ops
-from qjax.integer.grid import HIGHEST, LOWEST, Grid
-
-_CODES = np.arange(LOWEST, HIGHEST + 1)
+from qjax.integer.grid import EVERY_CODE, HIGHEST, LOWEST, Grid
 
 
 def function(context: Context, operator: Operator) -> None:
@@ -35,7 +33,9 @@ def rescale(context: Context, operator: Operator) -> None:
         slope = source.scale * np.float32(operator.options.alpha) / grid.scale
         if slope < 0:
             raise UnsupportedOpError("its slope is negative")
-        entries = np.where(source.zero_point <= _CODES, entries, _requantized(source, grid, slope))
+        entries = np.where(
+            source.zero_point <= EVERY_CODE, entries, _requantized(source, grid, slope)
+        )
     elif operator.code != "QUANTIZE":
         entries = entries.clip(*clamp(grid, FUSED_ACTIVATIONS.get(operator.code, (0, 1))))
     _finish(context, x, y, entries)
@@ -48,7 +48,7 @@ def bound(context: Context, operator: Operator) -> None:
     if code.size != 1:
         raise UnsupportedOpError("its bound is not a single number")
     pick = np.maximum if operator.code == "MAXIMUM" else np.minimum
-    _finish(context, x, y, pick(_CODES, code.item() + OFFSETS.get(y.type, 0)))
+    _finish(context, x, y, pick(EVERY_CODE, code.item() + OFFSETS.get(y.type, 0)))
 
 
 def gather(context: Context, operator: Operator) -> None:
@@ -82,7 +82,7 @@ def gathered_codes(producers: dict[Any, Operator], operator: Operator) -> Tensor
 
 def _requantized(source: Grid, grid: Grid, factor: Any) -> np.ndarray:
     steps = fixed_point.requantize(
-        _CODES - source.zero_point, *fixed_point.multiplier_and_shift(factor)
+        EVERY_CODE - source.zero_point, *fixed_point.multiplier_and_shift(factor)
     )
     return np.asarray(steps, np.int64) + grid.zero_point
 
@@ -90,6 +90,6 @@ def _requantized(source: Grid, grid: Grid, factor: Any) -> np.ndarray:
 def _finish(context: Context, x: Any, y: Tensor, entries: Any) -> None:
     constants = {"entries": np.asarray(entries).clip(LOWEST, HIGHEST).astype(np.int8)}
     name, grid = context.read(x), context.grid(y)
-    if grid != context.grids[name] or not np.array_equal(constants["entries"], _CODES):
+    if grid != context.grids[name] or not np.array_equal(constants["entries"], EVERY_CODE):
         name = context.emit(y, ops.Table(), [name], constants, grid)
     context.finish(y, name)
