@@ -19,7 +19,6 @@ from flax import nnx
 
 import qjax
 from benchmarks import low_bit_training as training
-from benchmarks.steps import verdict
 from examples.datasets import fashion_mnist
 
 NETWORKS = {"plain": training.PlainCnn, "mobile": training.MobileCnn}
@@ -105,7 +104,7 @@ def widths(study: Study, networks: Sequence[str], every: Sequence[int]) -> dict[
         for tool in TOOLS:
             rows[net, tool, bits] = tuned(study, net, tool, bits, distil=tool == "qjax")
         own, peer = (rows[net, "float", 32][0] - rows[net, tool, bits][0] for tool in TOOLS)
-        goal = f", {verdict('half', own <= peer / 2)}" if bits == 4 else ""
+        goal = f", goal half {'met' if own <= peer / 2 else 'MISSED'}" if bits == 4 else ""
         print(f"    qjax loses {own:.2f} points and Qwix {peer:.2f}{goal}")
     return rows
 
