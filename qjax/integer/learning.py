@@ -41,7 +41,7 @@ def stretched(x: jax.Array, stretch: jax.Array) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=1)
 def activation_range(y: jax.Array, bits: int) -> jax.Array:
     """The (low, high) with the least squared error."""
-    some, extremes = _sample(y, _SEARCH_SAMPLE), jnp.stack(ranges.min_max(y))
+    some, extremes = sample(y, _SEARCH_SAMPLE), jnp.stack(ranges.min_max(y))
     ends = jnp.stack([jnp.minimum(extremes[0], 0), jnp.maximum(extremes[1], 0)])
     best = _least_squares(some, ends, bits)
     return jnp.where(extremes[0] <= extremes[1], best, extremes)
@@ -66,7 +66,7 @@ def weight_range(weights: jax.Array, top_code: int) -> jax.Array:
 @jax.jit
 def range_to_follow(y: jax.Array, stored: jax.Array, stretch: jax.Array) -> jax.Array:
     """`stored`, unless the data is far from it, as when a new model's batch norms start to work."""
-    some = _sample(y, _FOLLOWING_SAMPLE)
+    some = sample(y, _FOLLOWING_SAMPLE)
     sides = jnp.maximum(-some, 0), jnp.maximum(some, 0)
     # Twice the mean of a side, weighted by size, is near the best end for bell and Laplace shapes.
     wanted = jnp.stack([2 * jnp.sum(s * s) / jnp.maximum(jnp.sum(s), 1e-30) for s in sides])
@@ -108,7 +108,7 @@ def weight_surrogate(
     return jnp.where(jnp.abs(weights * rate) <= top_code + 0.5, inside, rounded * stretch)
 
 
-def _sample(y: jax.Array, count: int) -> jax.Array:
+def sample(y: jax.Array, count: int) -> jax.Array:
     """About `count` values from all along each axis. Those that hold no data become zeros."""
     if y.size > count and is_local(jax.typeof(y)):
         stride = next(n for n in itertools.count(y.size // count) if math.gcd(n, y.size) == 1)

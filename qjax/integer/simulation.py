@@ -34,18 +34,22 @@ def evaluate_params(lifted: Lifted, state: Sequence[jax.Array]) -> dict[str, ops
     return jax.tree.map(gathered, {name: make(resolve) for name, make in lifted.params.items()})
 
 
+def grids_for(lifted: Lifted, params: Mapping[str, ops.Params], known: Ranges) -> dict[str, Grid]:
+    spans = {name: known[name] for name in lifted.graph.range_names}
+    spans |= dict.fromkeys(lifted.flags, jnp.arange(2.0))  # Calibration may have seen only one.
+    for node in lifted.graph.nodes:
+        if (span := node.op.span(params.get(node.name, {}))) is not None:
+            spans[node.name] = span
+    return choose_grids(lifted.graph, spans)
+
+
 def derive(
     lifted: Lifted, state: Sequence[jax.Array], known: Ranges
 ) -> tuple[dict[str, ops.Params], Quantization]:
     """The params, and all grids and integer constants. Training and conversion get theirs here."""
     params, known = lifted.learned.apply(state, evaluate_params(lifted, state), known)
     frozen, known = lax.stop_gradient((params, known))
-    spans = {name: known[name] for name in lifted.graph.range_names}
-    spans |= dict.fromkeys(lifted.flags, jnp.arange(2.0))  # Calibration may have seen only one.
-    for node in lifted.graph.nodes:
-        if (span := node.op.span(frozen.get(node.name, {}))) is not None:
-            spans[node.name] = span
-    bare = Quantization(choose_grids(lifted.graph, spans), {})
+    bare = Quantization(grids_for(lifted, frozen, known), {})
     constants = {
         node.name: _derive(node.op, frozen.get(node.name, {}), bare.site(node))
         for node in lifted.graph.nodes

@@ -13,7 +13,7 @@ from flax import nnx
 from qjax.nnx.verbs import eval_twin, prepare_as_example
 from qjax.nnx.wrapped import quantizer_of
 from qjax.wrapping import calls
-from qjax.wrapping.arguments import Arguments
+from qjax.wrapping.arguments import Arguments, each_batch
 
 
 def reestimate_batch_norm(model: nnx.Module, batches: Iterable[Any], **options: Any) -> None:
@@ -27,8 +27,6 @@ def reestimate_batch_norm(model: nnx.Module, batches: Iterable[Any], **options: 
       options: keyword arguments for every call, such as `train=True` if that runs batch norm.
     """
     own, twin = quantizer_of(model), eval_twin(model)
-    if hasattr(batches, "ndim"):
-        raise TypeError("Expected an iterable of batches. For one batch x, pass [x].")
     names = ("mean",) if own.setup.recipe.target == "integer" else ("mean", "var")
     for _, norm in _norms(twin):
         norm.use_running_average, norm.momentum = False, 0.0
@@ -38,7 +36,7 @@ def reestimate_batch_norm(model: nnx.Module, batches: Iterable[Any], **options: 
 
     means: dict[tuple[Any, ...], jax.Array] = {}
     seen = 0
-    for batch in batches:
+    for batch in each_batch(batches):
         call, state, inputs = prepare_as_example(twin, None, Arguments.of(batch, **options))
         _, changes, _ = calls.run(call, calls.Mode(frozen=True), state, inputs, own.read())
         size = len(inputs[0])

@@ -79,14 +79,17 @@ class Weighted(Accumulating):
         codes = site.constants["weights"].astype(jnp.float32)
         weights = codes * along_channels(unit / site.inputs[0].scale, codes)
         if "stretch" in params:
-            rate = self._fit(lax.stop_gradient(params), site)[0]
-            params = params | {"weights": self._surrogate(params, codes, rate)}
+            params = params | {"weights": self._surrogate(params, codes, self.rate(params, site))}
         return {
             "weights": straight_through(weights, _folded(params)),
             "bias": straight_through(
                 site.constants["bias"].astype(jnp.float32) * unit, params["bias"]
             ),
         }
+
+    def rate(self, params: Params, site: Site) -> jax.Array:
+        """By channel, the codes for each unit of weight."""
+        return self._fit(lax.stop_gradient(params), site)[0]
 
     def unfolded(self, params: Params, site: Site, x: Signal) -> jax.Array:
         """`linear` alone, on the weight codes that ship: what a live batch norm takes."""

@@ -1,0 +1,143 @@
+"""One layer's codes, steps and bias, with the least squared error in its output.
+
+The layer reads the quantized model's codes and should give what the float model does, so it also
+makes up for the layers before it. Weights are laid out as [group, input, output]. The arithmetic
+is NumPy's: for the layers of a small model, compiling it would take far longer than running it.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from qjax.integer import ops
+from qjax.integer.grid import Grid
+from qjax.integer.signals import Signal
+
+MAX_TERMS = 2**13  # The covariance of a layer's inputs has the square of this many numbers.
+# What the top code is tried at, as shares of a channel's largest weight.
+_SHARES = np.float32([1.18, 1.09, 1, 0.93, 0.86, 0.8, 0.74, 0.67])
+_DAMPING = 0.01
+_PANEL = 32  # Inputs whose errors are passed on in one matmul.
+# A limit this much under the top code's weight gives the same factor, whichever way floats round.
+_JUST_UNDER = 1 - 2.0**-16
+
+
+class Fit(NamedTuple):
+    weights: np.ndarray
+    bias: np.ndarray
+    limit: np.ndarray  # By channel, the weight that gets the top code.
+
+
+def fit(
+    op: ops.Weighted, params: ops.Params, site: ops.Site, inputs: Sequence[Signal], has_bias: bool
+) -> Fit | None:
+    """None if the inputs or the params are not finite."""
+    shape, top = params["weights"].shape, op.top_code
+    original = _grouped(params["weights"], inputs[0].real.shape[-1] // shape[-2])
+    count, mean, mean_error, covariance, cross = _moments(op, original, site.inputs[0], inputs)
+    if not all(np.isfinite(x).all() for x in (covariance, cross, *params.values())):
+        return None
+    if has_bias:
+        covariance -= mean.swapaxes(1, 2) * mean
+        cross -= mean.swapaxes(1, 2) * mean_error
+    terms = covariance.shape[-1]
+    variance = covariance.trace(0, 1, 2) / terms + float(site.inputs[0].scale) ** 2 / 1000
+    diagonal = np.eye(terms) * variance[:, None, None]
+    covariance += _DAMPING * diagonal
+    # With few samples for its inputs, a layer stays nearer to the weights that it has.
+    best = original + np.linalg.solve(covariance + terms / count * diagonal, cross)
+    largest, rounder = np.abs(best).max(1, keepdims=True), _Rounder(covariance, top)
+
+    def steps_for(weights: np.ndarray, limit: np.ndarray) -> np.ndarray:
+        given = {"weights": _ungrouped(weights, shape), "limit": limit.ravel().astype(np.float32)}
+        rate = np.abs(np.asarray(_rate(op, params | given, site), float))
+        return 1 / np.maximum(rate, 1e-30).reshape(limit.shape)
+
+    least, weights, limit = np.full_like(largest, np.inf), original, largest
+    for share in _SHARES:
+        steps = steps_for(best * max(share, 1), largest * share)
+        rounded, its_limit = rounder(best / steps) * steps, steps * top * _JUST_UNDER
+        # A channel that has not used its top code may ship with another factor.
+        steps = steps_for(rounded, its_limit)
+        missed = np.rint(rounded / steps).clip(-top, top) * steps - best
+        error = (missed * (covariance @ missed)).sum(1, keepdims=True)
+        weights = np.where(error < least, rounded, weights)
+        limit, least = np.where(error < least, its_limit, limit), np.minimum(error, least)
+
+    # Behind a gain near zero the codes are zeros too. Such weights stay, or they could not learn.
+    is_alive = largest * 4 > limit
+    shift = np.where(is_alive & has_bias, mean_error + mean @ (original - weights), 0).ravel()
+    return Fit(
+        _ungrouped(np.where(is_alive, weights, original), shape),
+        params["bias"] + shift * params.get("gain", 1),
+        np.where(is_alive.ravel(), limit.ravel(), params["limit"]).astype(np.float32),
+    )
+
+
+class _Rounder:
+    """GPTQ (Frantar et al., 2022): each input's weights make up for the errors of earlier ones."""
+
+    def __init__(self, covariance: np.ndarray, top: int) -> None:
+        rising = np.argsort(covariance.diagonal(0, 1, 2).sum(0))
+        factor = np.linalg.cholesky(covariance[:, rising][:, :, rising])[:, ::-1, ::-1]
+        self._shares = np.ascontiguousarray(
+            (factor / factor.diagonal(0, 1, 2)[:, None]).swapaxes(1, 2)
+        )
+        self._order, self._top = rising[::-1], top
+
+    def __call__(self, scaled: np.ndarray) -> np.ndarray:
+        scaled, errors = scaled[:, self._order], np.zeros(scaled.shape)
+        for start in range(0, len(self._order), _PANEL):
+            panel = slice(start, start + _PANEL)
+            targets = scaled[:, panel] + self._shares[:, panel, :start] @ errors[:, :start]
+            for row, target in enumerate(targets.swapaxes(0, 1), start):
+                owed = self._shares[:, row, None, start:row] @ errors[:, start:row]
+                codes = np.rint(target + owed[:, 0]).clip(-self._top, self._top)
+                errors[:, row] = scaled[:, row] - codes
+        return np.rint(scaled - errors)[:, np.argsort(self._order)]
+
+
+def _moments(
+    op: ops.Weighted, weights: np.ndarray, grid: Grid, inputs: Sequence[Signal]
+) -> tuple[np.ndarray, ...]:
+    """The count of rows; the means of the quantized inputs x and of the error e that they cause
+    with these weights; and the means of x'x and x'e."""
+    sums: list[np.ndarray] = [np.zeros(())] * 5
+    for real, codes in inputs:
+        exact, centred = jax.device_get(_rows(op, len(weights), real, codes, grid.zero_point))
+        x = centred * float(grid.scale)
+        error, turned = (exact - x) @ weights, x.swapaxes(1, 2)
+        totals = x.sum(1, keepdims=True), error.sum(1, keepdims=True), turned @ x, turned @ error
+        sums = [old + new for old, new in zip(sums, (x.shape[1], *totals), strict=True)]
+    return sums[0], *(total / sums[0] for total in sums[1:])
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _rows(
+    op: ops.Weighted, groups: int, real: jax.Array, codes: jax.Array, zero_point: jax.Array
+) -> list[jax.Array]:
+    """What each output reads, as [group, row, input]: reals, and codes less the zero point."""
+
+    def rows(x: jax.Array) -> jax.Array:
+        width = x.shape[-1] // groups
+        x = op.window.patches(op.window.pad(x, 0)) if isinstance(op, ops.Conv) else x
+        x = x.reshape(-1, x.shape[-1] // (groups * width), groups, width)
+        return x.transpose(2, 0, 1, 3).reshape(groups, len(x), -1)
+
+    return [rows(real), rows(codes.astype(zero_point.dtype) - zero_point)]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _rate(op: ops.Weighted, params: ops.Params, site: ops.Site) -> jax.Array:
+    return op.rate(params, site)
+
+
+def _grouped(weights: np.ndarray, groups: int) -> np.ndarray:
+    return weights.astype(float).reshape(-1, groups, weights.shape[-1] // groups).swapaxes(0, 1)
+
+
+def _ungrouped(weights: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    return weights.swapaxes(0, 1).reshape(shape).astype(np.float32)
