@@ -8,7 +8,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from qjax.numerics.checks import as_real, as_scale, check_choice
-from qjax.numerics.exact import map_gradient, straight_through
+from qjax.numerics.exact import MANTISSA_BITS, map_gradient, straight_through, to_bits
 from qjax.numerics.fake import fake_quant
 from qjax.numerics.formats import FORMATS, format_name
 from qjax.numerics.spec import Spec
@@ -55,7 +55,24 @@ def _cast(x: jax.Array, name: str, saturate: bool) -> jax.Array:
     if not saturate:
         overflow = rounded * (jnp.inf if name == "e5m2" else jnp.nan)
         rounded = jnp.where(jnp.abs(rounded) > element.max, overflow, rounded)
-    return element.encode(straight_through(rounded, x))
+    codes = lax.platform_dependent(
+        lax.stop_gradient(rounded),
+        cpu=functools.partial(_assembled, dtype=element.dtype),
+        default=element.encode,
+    )
+    return straight_through(codes, element.encode(x))
+
+
+def _assembled(values: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """`astype`, for values that `dtype` holds exactly. The CPU's own takes three times as long."""
+    info, size = jnp.finfo(dtype), jnp.abs(values)
+    normal = (to_bits(size) >> MANTISSA_BITS - info.nmant) - (126 + info.minexp << info.nmant)
+    subnormal = (size / float(info.smallest_subnormal)).astype(jnp.int32)
+    # Only E5M2 has an infinity.
+    special = jnp.where(jnp.isnan(size), 0x7F, 0x7C)
+    fields = jnp.where(size < float(info.smallest_normal), subnormal, normal)
+    fields = jnp.where(jnp.isfinite(size), fields, special) | to_bits(values) >> 24 & 0x80
+    return lax.bitcast_convert_type(fields.astype(jnp.uint8), dtype)
 
 
 def _rounded(

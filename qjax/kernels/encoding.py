@@ -63,9 +63,10 @@ def encode_gradient(gradient: jax.Array, spec: Spec, seed: jax.Array | None) -> 
 
 
 def _scale_of(x: jax.Array, groups: Groups) -> jax.Array:
-    present = groups.split(jnp.ones_like(x, bool))
-    largest = ranges.abs_max(groups.split(x), groups.axes, where=present)[1]
-    largest = jnp.maximum(largest, 0).reshape(groups.scale_shape)
+    def find(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+        return ranges.abs_max(x, axes, where=jnp.ones_like(x, bool))[1]
+
+    largest = jnp.maximum(groups.reduce(find, x), 0)
     scale, _ = scale_and_zero_point(-largest, largest, groups.spec)
     return jnp.where(jnp.isfinite(largest), jnp.where(largest > 0, scale, TINY), np.nan)
 

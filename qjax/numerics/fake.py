@@ -8,7 +8,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
-from qjax.numerics.exact import divide, divide_by_power_of_two
+from qjax.numerics.exact import divide, divide_by_power_of_two, settled
 from qjax.numerics.formats import MX_FORMATS
 from qjax.numerics.grid import ends, snap
 from qjax.numerics.groups import Groups
@@ -47,10 +47,11 @@ def _fake_quant(
     key: jax.Array | None,
 ) -> jax.Array:
     groups = Groups(spec, x.shape)
-    clips = scale is not None or spec.range_method in ("percentile", "mse")
+    clips = scale is not None or spec.clips
     if scale is None:
         scale, zero_point = scale_and_zero_point(*own_range(x, spec), spec)
-        offset = None if spec.symmetric else zero_point.astype(jnp.float32)
+        scale = settled(scale)
+        offset = None if spec.symmetric else settled(zero_point.astype(jnp.float32))
     else:
         scale, offset = given_parameters(groups, scale, zero_point)
     offset = None if offset is None else groups.spread(offset)

@@ -1,58 +1,83 @@
 """Views of an array in which the elements that share a scale lie along whole axes."""
 
-import math
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike
 
 from qjax.numerics.spec import Spec
+
+Found = TypeVar("Found")
 
 
 class Groups:
     """Splits each blocked axis into (blocks, block size), so that scales simply broadcast.
 
+    An axis whose last block is short stays as it is, and the scales are repeated along it. Padding
+    it would cost a copy of the array.
+
     Attributes:
-      axes: the axes of `split(x)` to reduce over for one result per scale.
       scale_shape: the public shape of the scales.
     """
 
     def __init__(self, spec: Spec, shape: tuple[int, ...]) -> None:
         self.spec, self.shape = spec, shape
         self.scale_shape = spec.scale_shape(shape)
-        grouped: list[int] = []
-        padded: list[int] = []
-        axes = []
-        for size, block in zip(shape, spec.block_shape(shape), strict=True):
+        self._uneven: dict[int, int] = {}  # The block size of each axis with a short last block.
+        self._grouped: list[int] = []
+        self._shared: list[int] = []  # The axes of the view along which a scale is constant.
+        for axis, (size, block) in enumerate(zip(shape, spec.block_shape(shape), strict=True)):
+            if block and size % block and size > block:
+                self._uneven[axis], block = block, 1
             if block is None or block == 1:
-                lengths = [size]
+                self._grouped.append(size)
             else:
-                lengths = [-(-size // block), min(block, max(size, 1))]
-            grouped += lengths
-            padded.append(math.prod(lengths))
+                self._grouped += [-(-size // block), min(block, max(size, 1))]
             if block != 1:
-                axes.append(len(grouped) - 1)
-        self.axes = tuple(axes)
-        self._grouped, self._padded = tuple(grouped), tuple(padded)
+                self._shared.append(len(self._grouped) - 1)
 
     def split(self, x: jax.Array) -> jax.Array:
-        """The grouped view. A short last block is filled with NaN, which ranges ignore."""
-        x = self._keep_blocks_whole(x)
-        if self._padded != self.shape:
-            widths = [(0, full - size) for full, size in zip(self._padded, self.shape, strict=True)]
-            fill = jnp.nan if jnp.issubdtype(x.dtype, jnp.floating) else 0
-            x = jnp.pad(x, widths, constant_values=fill)
-        return x.reshape(self._grouped)
+        """The grouped view, for elementwise work."""
+        return self._keep_blocks_whole(x).reshape(self._grouped)
 
     def merge(self, grouped: jax.Array) -> jax.Array:
         """The inverse of `split`."""
-        return grouped.reshape(self._padded)[tuple(slice(size) for size in self.shape)]
+        return grouped.reshape(self.shape)
 
     def spread(self, scales: jax.Array) -> jax.Array:
         """Scales or zero points, shaped to broadcast against the grouped view."""
         if scales.ndim == 0:
             return scales
-        return scales.reshape([1 if i in self.axes else n for i, n in enumerate(self._grouped)])
+        for axis, block in self._uneven.items():
+            sizes = [*scales.shape[: axis + 1], block, *scales.shape[axis + 1 :]]
+            blocks = jnp.broadcast_to(jnp.expand_dims(scales, axis + 1), sizes)
+            repeated = lax.collapse(blocks, axis, axis + 2)
+            scales = lax.slice_in_dim(repeated, 0, self.shape[axis], axis=axis)
+        return scales.reshape([1 if i in self._shared else n for i, n in enumerate(self._grouped)])
+
+    def reduce(
+        self, find: Callable[[jax.Array, tuple[int, ...]], Found], x: jax.Array, pad: bool = False
+    ) -> Found:
+        """`find(view, axes)`, which reduces those axes, with each result in `scale_shape`.
+
+        Short blocks get a call of their own, or with `pad` are filled up with NaN.
+        """
+        if not self._uneven:
+            found = find(self.split(x), tuple(self._shared))
+            return jax.tree.map(lambda y: y.reshape(self.scale_shape), found)
+        x, (axis, block) = self._keep_blocks_whole(x), min(self._uneven.items())
+        size = self.shape[axis]
+        if pad:
+            widths = [(0, -size % block * (i == axis)) for i in range(x.ndim)]
+            parts = [jnp.pad(x, widths, constant_values=jnp.nan)]
+        else:
+            ends = (0, size - size % block), (size - size % block, size)
+            parts = [lax.slice_in_dim(x, *pair, axis=axis) for pair in ends]
+        results = [Groups(self.spec, part.shape).reduce(find, part, pad) for part in parts]
+        return jax.tree.map(lambda *ys: jnp.concatenate(ys, axis), *results)
 
     def conform(self, what: str, values: ArrayLike) -> jax.Array:
         """A caller's scales or zero points, in `scale_shape`. A scalar stays a scalar."""

@@ -22,7 +22,8 @@ def cpu_min_max(x: jax.Array, where: jax.Array, axes: tuple[int, ...]) -> Pair:
     """
     keys = _flip(to_bits(x))
     pair = jnp.where(where, keys, _INFINITIES[0]), jnp.where(where, keys, _INFINITIES[1])
-    if x.ndim - 1 not in axes and x.size >= _LARGE and not any(jax.typeof(x).sharding.spec):
+    is_large = isinstance(x.size, int) and x.size >= _LARGE  # An exported size may be symbolic.
+    if x.ndim - 1 not in axes and is_large and not any(jax.typeof(x).sharding.spec):
         for axis in axes:
             pair = _shorten_columns(pair, axis)
     low, high = _extremes(pair, axes)

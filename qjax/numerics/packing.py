@@ -49,9 +49,15 @@ class PackedQArray:
         return QArray(codes, scale, zero_point, self.spec, self.dtype, self.tensor_scale)
 
 
-@jax.jit
 def pack(q: QArray) -> PackedQArray:
     """`q` in packed storage, with no loss. Its format must have at most 8 bits."""
+    if not isinstance(q, QArray):
+        raise TypeError(f"pack takes a QArray, as from quantize; got {type(q).__name__}.")
+    return _pack(q)
+
+
+@jax.jit
+def _pack(q: QArray) -> PackedQArray:
     scale = pack_scale(q.scale, q.tensor_scale, q.spec)
     zero_point = q.zero_point.astype(jnp.uint8 if q.spec.element.min == 0 else jnp.int8)
     data, length = pack_codes(q.codes, q.spec), q.shape[-1] if q.ndim else None

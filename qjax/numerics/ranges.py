@@ -19,6 +19,9 @@ EMPTY = (np.inf, -np.inf)
 # Attention masks are written as -1e30, -3e38 or the dtype's minimum. This leaves room for -1e30
 # rounded to bfloat16.
 MASK_MAGNITUDE = 9e29
+# On a CPU a plain reduction first copies the masked array. Up to these sizes it is faster anyway:
+# along rows, and down columns.
+_SMALL, _FITS_CACHE = 2**16, 2**21
 
 
 def usable(x: jax.Array) -> jax.Array:
@@ -36,9 +39,8 @@ def min_max(x: ArrayLike, axis: Axes = None, *, where: jax.Array | None = None) 
     x, where, axes = _prepare(x, where, axis)
 
     def plain() -> Range:
-        return jnp.min(x, axes, initial=np.inf, where=where), jnp.max(
-            x, axes, initial=-np.inf, where=where
-        )
+        low = jnp.min(x, axes, initial=np.inf, where=where)
+        return low, jnp.max(x, axes, initial=-np.inf, where=where)
 
     return lax.platform_dependent(cpu=lambda: cpu_min_max(x, where, axes), default=plain)
 
@@ -48,14 +50,16 @@ def abs_max(x: ArrayLike, axis: Axes = None, *, where: jax.Array | None = None) 
     """The smallest range around zero, (-a, a), that holds `min_max`."""
     x, where, axes = _prepare(x, where, axis)
 
-    def on_cpu() -> jax.Array:
+    def plain(x: jax.Array) -> jax.Array:
+        return jnp.max(jnp.abs(x), axes, initial=-np.inf, where=where)
+
+    def on_cpu(x: jax.Array) -> jax.Array:
+        if isinstance(x.size, int) and x.size <= (_SMALL if x.ndim - 1 in axes else _FITS_CACHE):
+            return plain(jnp.where(jnp.isnan(x), np.inf, x))  # The CPU's maximum may drop a NaN.
         low, high = cpu_min_max(x, where, axes)
         return jnp.maximum(-low, high)
 
-    largest = lax.platform_dependent(
-        cpu=on_cpu,
-        default=lambda: jnp.max(jnp.abs(x), axes, initial=-np.inf, where=where),
-    )
+    largest = lax.platform_dependent(x, cpu=on_cpu, default=plain)
     return -largest, largest
 
 

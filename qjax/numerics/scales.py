@@ -11,6 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from qjax.numerics import ranges
+from qjax.numerics.checks import as_real
 from qjax.numerics.exact import HUGE, TINY, Divide, ceil_power_of_two, divide, floor_power_of_two
 from qjax.numerics.formats import FORMATS, MX_FORMATS
 from qjax.numerics.grid import ends, snap
@@ -67,18 +68,20 @@ def find_range(x: jax.Array, spec: Spec, *, keep_masks: bool = False) -> ranges.
 
     NaN and infinities never count. Mask values such as -1e30 count only with `keep_masks`.
     """
-    groups = Groups(spec, x.shape)
-    x = groups.split(lax.stop_gradient(x))
-    where = jnp.isfinite(x) if keep_masks else ranges.usable(x)
-    if spec.range_method == "percentile":
-        low, high = ranges.percentile(x, spec.percentile, groups.axes, where=where)
-    elif spec.range_method == "absmax":
-        low, high = ranges.abs_max(x, groups.axes, where=where)
-    else:
-        low, high = ranges.min_max(x, groups.axes, where=where)
-    if spec.range_method == "mse":
-        low, high = _least_squares(jnp.where(where, x, 0), (low, high), spec, groups.axes)
-    return low.reshape(groups.scale_shape), high.reshape(groups.scale_shape)
+
+    def find(x: jax.Array, axes: tuple[int, ...]) -> ranges.Range:
+        where = jnp.isfinite(x) if keep_masks else ranges.usable(x)
+        if spec.range_method == "percentile":
+            return ranges.percentile(x, spec.percentile, axes, where=where)
+        if spec.range_method == "absmax":
+            return ranges.abs_max(x, axes, where=where)
+        full = ranges.min_max(x, axes, where=where)
+        if spec.range_method == "mse":
+            return _least_squares(jnp.where(where, x, 0), full, spec, axes)
+        return full
+
+    # A search is slow to compile, and beside it a copy costs little.
+    return Groups(spec, x.shape).reduce(find, lax.stop_gradient(as_real(x)), pad=spec.clips)
 
 
 def own_range(x: jax.Array, spec: Spec) -> ranges.Range:

@@ -97,6 +97,11 @@ class Spec:
         return self.format in BLOCK_FORMATS and BLOCK_FORMATS[self.format].scales == "e4m3"
 
     @property
+    def clips(self) -> bool:
+        """Whether its `range_method` may leave values outside the range."""
+        return self.range_method in ("percentile", "mse")
+
+    @property
     def qmin(self) -> float:
         """The value of the lowest code in use."""
         return self.element.min + self.narrow

@@ -9,7 +9,8 @@ from tests.numerics.helpers import normal
 
 
 @pytest.mark.parametrize(
-    ("shape", "axis"), [((7, 9), None), ((7, 9), -1), ((1031, 67), 0), ((70, 3, 90, 4), (0, 2))]
+    ("shape", "axis"),
+    [((7, 9), None), ((7, 9), -1), ((70, 1031), -1), ((1031, 67), 0), ((70, 3, 90, 4), (0, 2))],
 )
 def test_min_max_equals_numpy(shape, axis):
     x = normal(*shape) + 3 * normal(shape[-1], seed=1)
@@ -64,6 +65,8 @@ def test_least_squares_is_as_good_as_an_exhaustive_search(symmetric):
         assert np.mean((found - row) ** 2) < 1.04 * best
 
 
-def test_find_range_ignores_the_filling_of_a_short_block():
-    low, high = find_range(jnp.array([1.0, 2, 3, -1e30, 5]), Spec("int8", 0, 2))
+@pytest.mark.parametrize("method", ["minmax", "percentile"])
+def test_a_short_block_has_a_range_of_its_own(method):
+    spec = Spec("int8", 0, 2, range_method=method, percentile=100)
+    low, high = find_range(jnp.array([1.0, 2, 3, -1e30, 5]), spec)
     assert (low.tolist(), high.tolist()) == ([1, 3, 5], [2, 3, 5])

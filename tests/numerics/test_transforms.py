@@ -100,6 +100,13 @@ def test_enabling_float64_changes_nothing(name):
         assert_array_equal(FUNCTIONS[name](X), wanted, strict=True)
 
 
+@pytest.mark.parametrize("spec", [Spec("uint8", 1), Spec("int4", 1, 48)], ids=str)
+def test_an_exported_function_takes_any_number_of_rows(spec):
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 256"), X.dtype)
+    exported = jax.export.export(jax.jit(lambda x: fake_quant(x, spec)))(rows)
+    assert_array_equal(exported.call(X), fake_quant(X, spec))
+
+
 def test_division_off_the_cpu_is_correctly_rounded():
     scale = np.exp(5 * normal(2000))
     x = np.concatenate(
