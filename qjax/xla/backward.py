@@ -1,7 +1,7 @@
 """One product whose gradients are quantized too."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -22,13 +22,13 @@ from qjax.xla.roundings import HISTORY, Rounding
 def product(
     equation: core.JaxprEqn,
     operands: Sequence[Any],
-    rounded: Sequence[Any],
+    rounded: Callable[[], list[Any]],
     roundings: Sequence[Rounding],
     scales: Sequence[dict[str, jax.Array]],
     gradients: GradientFormat,
     seed: jax.Array | None,
 ) -> jax.Array:
-    """`rounded` has the fake-quantized operands, for their derivatives."""
+    """`rounded` gives the fake-quantized operands, for their derivatives."""
     seed = (jnp.uint32(0) if seed is None else seed) if gradients.stochastic else None
     if equation.primitive.name == "dot_general" and [*map(_suits_matmul, roundings)] == [True] * 2:
         dot, specs = Dot.of(equation), tuple(r.spec for r in roundings)
@@ -52,7 +52,7 @@ def product(
     linear = jax.checkpoint(with_operand, static_argnums=0, prevent_cse=False)
     first, second = (
         map_gradient(_rounded, linear(side, codes, x), _spec_for(side, equation, gradients), seed)
-        for side, x in enumerate(rounded[:2])
+        for side, x in enumerate(rounded()[:2])
     )
     return straight_through(with_operand(None, codes, None), first + second)
 

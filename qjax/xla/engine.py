@@ -97,11 +97,11 @@ class XlaEngine:
         stored: Mapping[str, jax.Array],
         gate: jax.Array | None = None,
         seed: jax.Array | None = None,
-    ) -> tuple[jax.Array, list[jax.Array], list[dict[str, jax.Array]]]:
-        """One product, its operands as they were rounded, and the scales from stored ranges."""
+    ) -> tuple[jax.Array, list[dict[str, jax.Array]]]:
+        """One product, and the scales from stored ranges."""
         roundings, gradients = self.roundings[site], self.gradients[site]
         scales = [scales_at(roundings, r, xs[r.position], stored) for r in roundings]
-        return *products.product(equation, xs, roundings, scales, gate, gradients, seed), scales
+        return products.product(equation, xs, roundings, scales, gate, gradients, seed), scales
 
     def run(
         self,
@@ -131,9 +131,10 @@ class XlaEngine:
             stored, gate = given
             if STATIC in stored and not complete:
                 stored = stored | {STATIC: or_else(stored[STATIC], seen[STATIC])}
-            y, rounded, scales = self.at_site(site, equation, xs, stored, gate, seed)
+            y, scales = self.at_site(site, equation, xs, stored, gate, seed)
             if probe:
                 (in_float,) = nesting.bind(equation, xs)
+                rounded = products.round_operands(xs, self.roundings[site], scales, gate)
                 observed.sums[site.name] = probe(site, xs, rounded, in_float, y, scales)
             return [y], observed
 

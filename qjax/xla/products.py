@@ -26,27 +26,40 @@ def product(
     gate: jax.Array | None,
     gradients: GradientFormat | None,
     seed: jax.Array | None,
-) -> tuple[jax.Array, list[jax.Array]]:
-    """The result, and the operands as they were rounded. Where `gate` is false, nothing is."""
-    rounded = list(operands)
-    for (position, spec, *_), given in zip(roundings, scales, strict=True):
-        rounded[position] = round_operand(x := jnp.asarray(operands[position]), spec, given)
-        if gate is not None:
-            rounded[position] = jnp.where(gate, rounded[position], x)
+) -> jax.Array:
+    """Where `gate` is false, nothing is rounded."""
+    rounded = functools.partial(round_operands, operands, roundings, scales, gate)
     if gradients:
         quantized = functools.partial(
             backward.product, equation, operands, rounded, roundings, scales, gradients, seed
         )
         if gate is None:
-            return quantized(), rounded
-        return lax.cond(gate, quantized, lambda: nesting.bind(equation, operands)[0]), rounded
+            return quantized()
+        return lax.cond(gate, quantized, lambda: nesting.bind(equation, operands)[0])
     specs = tuple(rounding.spec for rounding in roundings)
     by_feature = any(rounding.features_per_range for rounding in roundings)
     if gate is None and not by_feature and suits(equation, specs):
-        return int8_dot(Dot.of(equation), specs, list(operands), rounded, list(scales)), rounded
+        # Only derivatives come from these, and without clipping a rounding changes none.
+        clips = any(scales) or any(spec.clips for spec in specs)
+        surrogates = rounded() if clips else list(operands)
+        return int8_dot(Dot.of(equation), specs, list(operands), surrogates, list(scales))
     if equation.primitive.name == "dot_general" and is_local(equation.outvars[0].aval):
-        return as_matrices(Dot.of(equation), *rounded), rounded
-    return nesting.bind(equation, _gathered_once(equation, rounded))[0], rounded
+        return as_matrices(Dot.of(equation), *rounded())
+    return nesting.bind(equation, _gathered_once(equation, rounded()))[0]
+
+
+def round_operands(
+    operands: Sequence[Any],
+    roundings: Sequence[Rounding],
+    scales: Sequence[dict[str, jax.Array]],
+    gate: jax.Array | None,
+) -> list[Any]:
+    rounded = list(operands)
+    for (position, spec, *_), given in zip(roundings, scales, strict=True):
+        rounded[position] = round_operand(x := jnp.asarray(operands[position]), spec, given)
+        if gate is not None:
+            rounded[position] = jnp.where(gate, rounded[position], x)
+    return rounded
 
 
 @jax.jit

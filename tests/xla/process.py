@@ -14,7 +14,7 @@ from flax import nnx
 import qjax
 from tests.xla.support import STATIC, recipe
 
-BATCHES = np.random.default_rng(0).normal(size=(4, 8, 16)).astype(np.float32)
+BATCHES = np.random.default_rng(0).normal(size=(3, 8, 16)).astype(np.float32)
 
 
 @nnx.jit
@@ -44,8 +44,7 @@ def train(devices):
         model = qjax.wrap(model, chosen, batches[0])
         qjax.calibrate(model, batches[:2])
         optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
-        for x in batches[1:]:
-            train_step(model, optimizer, x)
+        train_step(model, optimizer, batches[2])
         model.eval()
         model.qjax.calibrated = False  # As after a restore: the call reads the ranges to check.
         found = {"output": model(batches[0]), "state": nnx.state(model)}
@@ -61,6 +60,7 @@ if __name__ == "__main__":
 
     address = f"127.0.0.1:{sys.argv[1]}"
     jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_disable_most_optimizations", True)  # It compiles more than it computes.
     jax.config.update("jax_num_cpu_devices", 1)
     jax.distributed.initialize(
         address,

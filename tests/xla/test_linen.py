@@ -1,5 +1,7 @@
 """The same verbs for Flax Linen."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -46,6 +48,11 @@ class Cnn(nn.Module):
         return nn.Dense(3)(nn.Dropout(0.1, deterministic=not train)(x.mean(1)))
 
 
+@functools.cache
+def float_variables(make):
+    return jax.jit(make().init)(KEY, X)
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -56,7 +63,7 @@ class Cnn(nn.Module):
 )
 def test_a_float_checkpoint_is_calibrated_quantized_and_trained(make):
     model = make()
-    variables, wrapped = jax.jit(model.init)(KEY, X), qjax.linen.wrap(model, recipe(STATIC))
+    variables, wrapped = float_variables(make), qjax.linen.wrap(model, recipe(STATIC))
     calibrated = qjax.linen.calibrate(wrapped, variables, [X])
 
     def output_and_gradient(model, variables):
@@ -77,7 +84,7 @@ def test_init_gives_the_float_parameters_and_empty_ranges_for_each_stacked_layer
     model = Transformer()
     wrapped = qjax.linen.wrap(model, recipe(STATIC))
     variables = jax.jit(wrapped.init)(KEY, X)
-    np.testing.assert_array_equal(flat(variables["params"]), flat(jax.jit(model.init)(KEY, X)))
+    np.testing.assert_array_equal(flat(variables["params"]), flat(float_variables(Transformer)))
     assert variables["qjax"]["ranges"]["blocks/Dense_0"].shape == (3, 2)
     with pytest.raises(qjax.NotCalibratedError):
         wrapped.apply(variables, X)
@@ -154,7 +161,8 @@ def test_an_integer_model_trains_and_ships(mode_is_an_attribute):
     else:
         training = evaluating = qjax.linen.wrap(Cnn(), "int8", X, train=False)
         options = {"train": True}, {"train": False}
-    variables = qjax.linen.calibrate(training, training.init(KEY, X, **options[0]), [X])
+    variables = jax.jit(functools.partial(training.init, **options[0]))(KEY, X)
+    variables = qjax.linen.calibrate(training, variables, [X])
     _, changed = training.apply(
         variables, X, rngs={"dropout": KEY}, mutable=["batch_stats", "qjax"], **options[0]
     )
@@ -162,4 +170,5 @@ def test_an_integer_model_trains_and_ships(mode_is_an_attribute):
     variables |= changed
     converted = qjax.linen.convert(training, variables)
     np.testing.assert_array_equal(converted(X), evaluating.apply(variables, X, **options[1]))
-    assert_runtimes_agree(converted, converted.quantize_inputs(X))
+    if mode_is_an_attribute:  # Both ways give one graph.
+        assert_runtimes_agree(converted, converted.quantize_inputs(X))

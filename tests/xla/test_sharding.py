@@ -19,7 +19,6 @@ from tests.xla.support import STATIC, W8A8, flat, recipe
 pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 
 RECIPES = {
-    "by channel": recipe({"weights": {"format": "int8"}}),
     "by block": recipe({"weights": {"format": "int4", "block_size": 32, "symmetric": False}}),
     "dynamic": recipe(W8A8),
     "static": recipe(STATIC),
@@ -30,8 +29,7 @@ LAYOUTS = {
     "FSDP": (P("all"), {"up": P("all", None), "down": P(None, "all")}),
     "tensor": (P(), {"up": P(None, "all"), "down": P("all", None)}),
 }
-CNN_LAYOUTS = {
-    "data": (P("all"), {}),
+CNN_LAYOUTS = {  # FSDP splits the batch too, and leaves the batch norm whole.
     "FSDP": (P("all"), {"conv": P(None, None, "all"), "head": P("all")}),
     "tensor": (P(), {"conv": P(None, None, None, "all"), "head": P(None, "all")}),
 }

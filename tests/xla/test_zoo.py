@@ -99,23 +99,39 @@ def output_and_gradient(model, differentiate):
     return y, gradient
 
 
-@pytest.mark.parametrize("name", ZOO)
-@pytest.mark.parametrize("rule", [W8A8, STATIC], ids=["dynamic", "static"])
+def products_of(model):
+    return operands_of_products(lambda m, x: nnx.clone(m)(x), model, X)
+
+
+@functools.cache
+def in_float(name):
+    model = ZOO[name]()
+    return model, output_and_gradient(nnx.clone(model), name != "while"), products_of(model)
+
+
+# A static range depends on the control flow around a product, and not on how that is written.
+SAME_WHEN_STATIC = ("einsum", "transposed conv", "LSTM", "picked experts")
+
+
+@pytest.mark.parametrize(
+    ("name", "rule"),
+    [(name, W8A8) for name in ZOO]
+    + [(name, STATIC) for name in ZOO if name not in SAME_WHEN_STATIC],
+    ids=lambda x: x if isinstance(x, str) else "static" if x is STATIC else "dynamic",
+)
 def test_each_construct_is_quantized_and_trains(name, rule):
     if name == "shard_map" and jax.device_count() < 4:
         pytest.skip("needs four devices")
-    model = ZOO[name]()
+    model, expected, float_products = in_float(name)
     wrapped = qjax.wrap(model, recipe(rule), X)
-    (y, gradient), expected = (output_and_gradient(m, name != "while") for m in (wrapped, model))
+    y, gradient = output_and_gradient(wrapped, name != "while")
     assert 1e-4 < relative_error(y, expected[0]) < 0.04
     assert relative_error(flat(gradient), flat(expected[1])) < 0.05
 
     wrapped.eval()
-    in_float, quantized = (
-        operands_of_products(lambda m, x: nnx.clone(m)(x), each, X) for each in (model, wrapped)
-    )
-    assert set(in_float) == {0}
-    assert quantized.count(2) >= len(in_float)
+    quantized = products_of(wrapped)
+    assert set(float_products) == {0}
+    assert quantized.count(2) >= len(float_products)
     # A custom rule keeps its float product, for the derivative alone.
     assert quantized.count(2) == len(quantized) - (name == "custom_vjp")
 
