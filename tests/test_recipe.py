@@ -86,6 +86,7 @@ def test_files_as_people_save_them(contents, tmp_path):
         (TEXT.replace('"*"', "*"), "line 7"),
         (TEXT.replace("    weights", "\tweights"), "line 5"),
         ("{target: xla, rules: [{ops: tied, weights: {}}]}", "'tied' follows .* dense"),
+        ("1: 2", "Unknown key 1"),
         ("", "Expected a mapping"),
         ("version: 1", "rules: Field required"),
         ("rules: !!python/object/apply:os.getcwd []", "python/object"),
@@ -93,12 +94,17 @@ def test_files_as_people_save_them(contents, tmp_path):
         ("rules: " + "[" * 100_000, "nested more than 16"),
         ("#" * 2**21, "larger than"),
     ],
-    ids=range(18),
+    ids=range(19),
 )
 def test_a_bad_file_is_refused_with_the_cause(contents, message, tmp_path):
     with pytest.raises(qjax.RecipeError, match=message) as raised:
         load(tmp_path, contents)
     assert "recipe.yaml" in str(raised.value)
+
+
+def test_a_recipe_made_in_python_raises_the_same_errors():
+    with pytest.raises(qjax.RecipeError, match=r"^rules\[0\]: Unknown key 'wieghts'. Did you"):
+        qjax.Recipe(rules=[{"wieghts": {}}])
 
 
 def test_aliases_that_multiply_are_refused_without_being_expanded(tmp_path):

@@ -269,6 +269,16 @@ def test_integer_figures_are_those_of_the_converted_model(integer_mlp):
     assert report.bytes_before == sum(layer.bytes_before for layer in report.layers)
 
 
+def test_the_printed_table_counts_the_ops_that_only_move_codes(integer_mlp):
+    report = integer_mlp[2]
+    moved = qjax.reporting.Layer(
+        "flatten", "reshape", (qjax.reporting.Tensor("output", "int8"),), 0, 0
+    )
+    text = str(dataclasses.replace(report, layers=(*report.layers, moved)))
+    assert "flatten" not in text
+    assert "are not listed: 1." in " ".join(text.split())
+
+
 def test_a_converted_model_lists_what_no_format_guarantees(integer_mlp, tmp_path):
     _, converted, measured = integer_mlp
     report = qjax.report(converted)

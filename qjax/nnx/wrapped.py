@@ -3,7 +3,7 @@
 import functools
 import inspect
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,7 +17,7 @@ from qjax.wrapping.engines import computes_products
 from qjax.wrapping.subject import Call, Prepared
 
 Members = Callable[[type], dict[str, Any]]  # For a float class, its subclass's methods by name.
-# Keyword arguments by which models commonly choose eval mode, with the value that does so.
+# Arguments by which models commonly choose eval mode, with the value that does so.
 _EVAL_OPTIONS = {
     "train": False,
     "training": False,
@@ -90,7 +90,8 @@ def _quantized(name: str) -> Callable[..., Any]:
         call, state, inputs = prepare(self, name, given)
         if not (inputs or name == own.setup.example.method or computes_products(call, state)):
             return plain_method(self, own.setup.float_class, name)(*args, **kwargs)
-        frozen = own.use_running_average or own.step is None or _asks_for_eval(kwargs)
+        frozen = own.use_running_average or own.step is None
+        frozen = frozen or _asks_for_eval(getattr(own.setup.float_class, name), args, kwargs)
         mode = calls.Mode(frozen, own.calibrated)
         output, changes, moved = calls.run(call, mode, state, inputs, own.read())
         if moved:
@@ -102,7 +103,10 @@ def _quantized(name: str) -> Callable[..., Any]:
     return method
 
 
-def _asks_for_eval(kwargs: Mapping[str, Any]) -> bool:
+def _asks_for_eval(method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if any(isinstance(arg, bool) for arg in args):
+        _, *names = inspect.signature(method).parameters
+        kwargs = dict(zip(names, args, strict=False)) | kwargs
     return any(kwargs.get(name) is value for name, value in _EVAL_OPTIONS.items())
 
 

@@ -11,7 +11,7 @@ import yaml
 from qjax.errors import RecipeError
 from qjax.numerics.checks import check_choice
 from qjax.recipe.reading import locate, parse_yaml, read
-from qjax.recipe.rules import Format, Number, Rule, Section, Whole, Width, one_of
+from qjax.recipe.rules import Format, Number, Rule, Section, Whole, Width, one_of, with_known_keys
 
 __all__ = ["Format", "Recipe", "Rule", "Width"]
 
@@ -21,12 +21,20 @@ _Target = Literal["integer", "xla"]
 class Recipe(Section, frozen=True):
     """An ordered list of rules. Each layer follows the first one that matches it."""
 
-    version: Whole = pydantic.Field(1, ge=1, le=1)
+    version: Whole = pydantic.Field(default=1, ge=1, le=1)
     target: Annotated[_Target, one_of(_Target)] = "integer"
-    range_momentum: Number = pydantic.Field(0.99, ge=0, le=1)
-    start_step: Whole = pydantic.Field(0, ge=0, lt=2**31)
-    freeze_step: Whole | None = pydantic.Field(None, ge=0, lt=2**31)
+    range_momentum: Number = pydantic.Field(default=0.99, ge=0, le=1)
+    start_step: Whole = pydantic.Field(default=0, ge=0, lt=2**31)
+    freeze_step: Whole | None = pydantic.Field(default=None, ge=0, lt=2**31)
     rules: tuple[Rule, ...]
+
+    def __init__(self, /, **fields: Any) -> None:
+        """Takes the keys of a recipe's file. A rule may be a dictionary."""
+        try:
+            super().__init__(**fields)
+        except pydantic.ValidationError as error:
+            problems = map(_describe, error.errors(include_url=False)[:5])
+            raise RecipeError("; ".join(problems)) from None
 
     @pydantic.model_validator(mode="after")
     def _check_target(self) -> Self:
@@ -53,9 +61,6 @@ class Recipe(Section, frozen=True):
             raise RecipeError(f"Expected a preset name, a path or a Recipe; got {type(source)}.")
         try:
             return _parsed(read(locate(source)))
-        except pydantic.ValidationError as error:
-            problems = "; ".join(map(_describe, error.errors(include_url=False)[:5]))
-            raise RecipeError(f"Recipe {os.fspath(source)!r}: {problems}") from None
         except (OSError, ValueError, yaml.YAMLError) as error:
             raise RecipeError(f"Recipe {os.fspath(source)!r}: {error}") from None
 
@@ -108,7 +113,7 @@ class Recipe(Section, frozen=True):
 @functools.lru_cache(64)
 def _parsed(data: bytes) -> Recipe:
     """Kept by contents, since `dot_general` loads its recipe in each call and files change."""
-    return Recipe.model_validate(parse_yaml(data))
+    return Recipe(**with_known_keys(Recipe, parse_yaml(data)))
 
 
 def _describe(error: Any) -> str:

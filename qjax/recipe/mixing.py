@@ -135,4 +135,4 @@ def _with_weights(base: Recipe, rule: Rule, format: str | None) -> dict[str, Any
 
 
 def _with_rules(base: Recipe, rules: Sequence[Mapping[str, Any]]) -> Recipe:
-    return Recipe.model_validate(base.model_dump(exclude_unset=True) | {"rules": rules})
+    return Recipe(**base.model_dump(exclude_unset=True) | {"rules": rules})

@@ -58,11 +58,15 @@ class Section(pydantic.BaseModel, frozen=True, defer_build=True):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _check_keys(cls, fields: object) -> object:
-        if not isinstance(fields, dict):
-            raise ValueError(f"Expected a mapping with keys among: {', '.join(cls.model_fields)}.")
-        for key in fields:
-            check_choice("key", key, cls.model_fields)
-        return fields
+        return with_known_keys(cls, fields)
+
+
+def with_known_keys(section: type[Section], fields: object) -> dict[str, Any]:
+    if not isinstance(fields, dict):
+        raise ValueError(f"Expected a mapping with keys among: {', '.join(section.model_fields)}.")
+    for key in fields:
+        check_choice("key", key, section.model_fields)
+    return fields
 
 
 class Format(Section, frozen=True):
@@ -70,7 +74,7 @@ class Format(Section, frozen=True):
 
     format: Annotated[str, one_of([*FORMATS, *BLOCK_FORMATS])] = "int8"
     granularity: Annotated[str, one_of(Literal["tensor", "channel", "block"])] | None = None
-    block_size: Whole | None = pydantic.Field(None, ge=1)
+    block_size: Whole | None = pydantic.Field(default=None, ge=1)
     learned: bool = False  # Whether step sizes are trained parameters.
     symmetric: bool | None = None
     narrow: bool | None = None
@@ -140,7 +144,7 @@ class ActivationFormat(Format, frozen=True):
     value of that many earlier calls. Otherwise each call finds its own."""
 
     static: bool = False
-    history: Whole | None = pydantic.Field(None, ge=1, le=2**16)
+    history: Whole | None = pydantic.Field(default=None, ge=1, le=2**16)
 
     @pydantic.model_validator(mode="after")
     def _check_static(self) -> Self:

@@ -1,5 +1,6 @@
 """A report as plain text."""
 
+import dataclasses
 import textwrap
 from collections.abc import Iterator, Sequence
 
@@ -15,10 +16,14 @@ WIDTH, _GAP = 100, "  "
 def render(findings: Findings) -> str:
     parts = [[*_pairs(wording.summary(findings))]]
     if findings.layers:
-        parts += [
-            [*_table(wording.layer_table(findings))],
-            textwrap.wrap(wording.legend(findings), WIDTH),
-        ]
+        # Reshapes, slices and the like can be half of an integer model's ops.
+        shown = tuple(x for x in findings.layers if x.bytes_after or x.tensors[0].figures)
+        shown = shown if wording.is_measured(findings) else findings.layers
+        legend = wording.legend(findings)
+        if moving := len(findings.layers) - len(shown):
+            legend += f" Ops that only move codes are not listed: {moving}."
+        rows = wording.layer_table(dataclasses.replace(findings, layers=shown))
+        parts += [[*_table(rows)], textwrap.wrap(legend, WIDTH)]
     parts += [[heading, *_pairs(rows, _GAP)] for heading, rows in wording.lists(findings).items()]
     return "\n\n".join("\n".join(line.rstrip() for line in part) for part in parts)
 

@@ -108,10 +108,7 @@ def engine_for(call: Call, state: Sequence[Any], inputs: Sequence[Any]) -> Engin
 
 def computes_products(call: Call, state: Sequence[Any]) -> bool:
     """For a method that takes no arrays: whether it runs layers, as a sampler does."""
-    try:
-        return _has_sites(call, tuple(map(jax.typeof, state)))
-    except TypeError:  # The state holds something that is no array.
-        return False
+    return _has_sites(call, tuple(map(jax.typeof, state)))
 
 
 @functools.lru_cache(256)

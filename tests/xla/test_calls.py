@@ -213,6 +213,18 @@ def test_presets_need_no_calibration_and_add_no_state(preset):
     assert len(jax.tree.leaves(nnx.state(wrapped))) == 2
 
 
+def test_a_call_that_asks_for_eval_mode_moves_no_range():
+    class Moded(nnx.Linear):
+        def __call__(self, x, train):
+            return super().__call__(x)
+
+    wrapped = qjax.wrap(Moded(8, 8, rngs=nnx.Rngs(0)), recipe(STATIC), X, False)
+    wrapped(X, True)
+    wrapped(2 * X, False)
+    wrapped(2 * X, train=False)
+    assert wrapped.qjax.step[...] == 1
+
+
 def test_static_ranges_need_calibration_in_eval_mode():
     wrapped = qjax.wrap(dense(), recipe(STATIC), X)
     wrapped.eval()
