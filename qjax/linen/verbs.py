@@ -63,6 +63,7 @@ def calibrate(
     *,
     method: str | None = None,
     progress: bool = True,
+    fit_weights: bool = False,
     **options: Any,
 ) -> dict[str, Any]:
     """`variables`, as `qjax.calibrate` would change them. A float checkpoint will do."""
@@ -72,6 +73,7 @@ def calibrate(
         setup_of(model).example,
         options,
         progress,
+        fit_weights,
     )
     old = quantizer_state(variables)
     if leaves:

@@ -78,6 +78,7 @@ def calibrate(
     *,
     method: str | None = None,
     progress: bool = True,
+    fit_weights: bool = False,
     **options: Any,
 ) -> None:
     """Sets a wrapped model's static ranges to the extremes that `batches` produce in eval mode.
@@ -92,6 +93,8 @@ def calibrate(
       batches: an iterable of inputs, of tuples of inputs, or of `qjax.Arguments`.
       method: the one to call, by default that of the example. Ranges that it does not reach stay.
       progress: whether to show a progress bar on a terminal.
+      fit_weights: for learned steps, whether to also fit weights, biases and the means of batch
+        norms to the batches. Use it once, on a trained float model: see docs/low-bits.md.
       options: keyword arguments for every call. By default, the example's plain ones.
     """
     own = quantizer_of(model)
@@ -102,6 +105,7 @@ def calibrate(
         own.setup.example,
         options,
         progress,
+        fit_weights,
     )
     changes = _new_weights(model, leaves)
     own.write(ranges)

@@ -52,6 +52,10 @@ class Recipe(Section, frozen=True):
         """Whether calibration changes weights."""
         return any(rule.weights and rule.weights.method == "gptq" for rule in self.rules)
 
+    @property
+    def learns_weight_steps(self) -> bool:
+        return any(rule.weights and rule.weights.learned for rule in self.rules)
+
     @classmethod
     def load(cls, source: "str | os.PathLike[str] | Recipe") -> "Recipe":
         """The recipe for a preset name or the path of a YAML file."""

@@ -16,7 +16,7 @@ from qjax.numerics.ranges import flipped, moving_average
 from qjax.wrapping.arguments import Arguments, each_batch
 from qjax.wrapping.calls import are_set, initial_steps, ranges_for
 from qjax.wrapping.engines import Ranges, engine_for
-from qjax.wrapping.fitting import Leaves, fit_weights, replaced
+from qjax.wrapping.fitting import Leaves, fit_integer_layers, fit_weights, replaced
 from qjax.wrapping.subject import Call, Example, Prepared
 from qjax.xla.roundings import FITTED
 
@@ -33,6 +33,7 @@ def calibrate(
     example: Example | None,
     options: Mapping[str, Any],
     progress: bool,
+    fit: bool = False,
 ) -> Calibration:
     """A range is the extremes over all batches, or if it is learned, the mean of their best."""
     rank = len(example.inputs[0].shape) if example and len(example.inputs) == 1 else None
@@ -45,6 +46,13 @@ def calibrate(
     recipe, calls = first[0].recipe, itertools.chain([first], calls)
     leaves: Leaves = {}
     fitted: Ranges = {}
+    if fit and not recipe.fits_weights:
+        if not recipe.learns_weight_steps:
+            raise ValueError(
+                "fit_weights needs weights with `learned: true`, as in the preset w4a4. "
+                "For XLA, give them `method: gptq`."
+            )
+        return Calibration(*fit_integer_layers(list(calls), _activation_ranges, show))
     if recipe.fits_weights:
         leaves, fitted = fit_weights(calls := list(calls), show)
         if not any(rule.activations for rule in recipe.rules):

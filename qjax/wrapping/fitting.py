@@ -1,12 +1,14 @@
-"""Calibration that changes weights, for a recipe with the method "gptq"."""
+"""Calibration that changes weights: by GPTQ for XLA, or layer by layer for an integer model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 
 from qjax import tuning
+from qjax.tuning import integer
 from qjax.wrapping.engines import ForXla, Ranges
+from qjax.wrapping.integer import lift_call
 from qjax.wrapping.subject import Prepared
 
 Leaves = dict[int, jax.Array]  # New arrays for some of a call's state, by their number in it.
@@ -21,6 +23,29 @@ def fit_weights(prepared: Sequence[Prepared], track: tuning.Track) -> tuple[Leav
             engines[form] = ForXla(call, state, inputs)
         batches.append((engines[form].engine, state, inputs))
     return tuning.fit_weights(batches, track)
+
+
+def fit_integer_layers(
+    prepared: Sequence[Prepared],
+    observe: Callable[[Iterable[Prepared]], tuple[Ranges, Ranges]],
+    track: tuning.Track,
+) -> tuple[Ranges, Ranges, Leaves]:
+    """The ranges and steps that `observe` calibrates, and the leaves that are fitted to them."""
+    call, state, _ = prepared[0]
+    if any(isinstance(x, jax.Array) and not x.is_fully_addressable for x in state):
+        raise ValueError("Fitting runs in one process. Calibrate there, and restore the result.")
+    graphs: dict[Any, Any] = {}
+    batches = []
+    for own, _, inputs in prepared:
+        if (form := (own, *map(jax.typeof, inputs))) not in graphs:
+            graphs[form] = lift_call(own, state, inputs)
+        batches.append(integer.Batch(graphs[form], inputs))
+    trained = frozenset(n for n, leaf in enumerate(call.subject.leaves()) if leaf.is_trained)
+    editor = integer.Editor(batches[0].lifted, state, trained)
+    integer.equalize(editor, batches)
+    equalized = [(own, replaced(x, editor.changed), inputs) for own, x, inputs in prepared]
+    ranges, steps = observe(track(equalized, "Calibrating"))
+    return ranges | integer.round_layers(editor, batches, ranges, track), steps, editor.changed
 
 
 def replaced(state: Sequence[Any], leaves: Leaves) -> list[Any]:

@@ -68,19 +68,23 @@ class Transformed:
             raise TypeError(
                 "GPTQ changes the weights too: params, state = quantized.fit(params, batches)."
             )
-        return self.fit(params, batches, progress=progress, **options)[1]
+        return self._calibrate(params, batches, options, progress, False)[1]
 
     def fit(
         self, params: Any, batches: Iterable[Any], *, progress: bool = True, **options: Any
     ) -> tuple[Any, QuantizerState]:
-        """`calibrate`, which also returns `params` with the weights that GPTQ has rounded."""
+        """`calibrate`, which also returns `params` with fitted weights: see `qjax.calibrate`."""
+        return self._calibrate(params, batches, options, progress, self.recipe.learns_weight_steps)
 
+    def _calibrate(
+        self, params: Any, batches: Iterable[Any], options: Any, progress: bool, fit: bool
+    ) -> tuple[Any, QuantizerState]:
         def prepare(arguments: Arguments) -> Prepared:
             return self.prepare(
                 params, self.example.signature.completing(arguments) if self.example else arguments
             )
 
-        found = calibration.calibrate(prepare, batches, self.example, options, progress)
+        found = calibration.calibrate(prepare, batches, self.example, options, progress, fit)
         leaves, tree = jax.tree.flatten(params, is_packed)
         state = QuantizerState(found.ranges, jnp.zeros((), jnp.int32))
         return jax.tree.unflatten(tree, replaced(leaves, found.leaves)), state
