@@ -67,6 +67,7 @@ def calibrate(
     **options: Any,
 ) -> dict[str, Any]:
     """`variables`, as `qjax.calibrate` would change them. A float checkpoint will do."""
+    old = quantizer_state(variables)
     ranges, steps, leaves = calibration.calibrate(
         lambda arguments: prepare_as_example(model, variables, method, arguments),
         batches,
@@ -74,8 +75,8 @@ def calibrate(
         options,
         progress,
         fit_weights,
+        old.ranges,
     )
-    old = quantizer_state(variables)
     if leaves:
         call, state, _ = prepare(model, variables, "", Arguments())
         subject: Any = call.subject

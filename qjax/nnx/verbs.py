@@ -106,6 +106,7 @@ def calibrate(
         options,
         progress,
         fit_weights,
+        own.read().ranges,
     )
     changes = _new_weights(model, leaves)
     own.write(ranges)

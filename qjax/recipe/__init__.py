@@ -10,8 +10,9 @@ import yaml
 
 from qjax.errors import RecipeError
 from qjax.numerics.checks import check_choice
+from qjax.recipe.fields import Number, Section, Whole, one_of, with_known_keys
 from qjax.recipe.reading import locate, parse_yaml, read
-from qjax.recipe.rules import Format, Number, Rule, Section, Whole, Width, one_of, with_known_keys
+from qjax.recipe.rules import Format, Rule, Width
 
 __all__ = ["Format", "Recipe", "Rule", "Width"]
 

@@ -1,43 +1,22 @@
-"""The fields of a recipe's rules."""
+"""A recipe's rules, and the formats that they give."""
 
 import dataclasses
 import fnmatch
-from typing import Annotated, Any, Literal, NamedTuple, Self, get_args
+from typing import Annotated, Literal, NamedTuple, Self
 
 import pydantic
 
 from qjax.kernels.encoding import can_encode
 from qjax.numerics import Spec
-from qjax.numerics.checks import check_choice
 from qjax.numerics.formats import BLOCK_FORMATS, FORMATS
 from qjax.numerics.spec import RANGE_METHODS, ROUNDINGS
-
-
-def one_of(choices: Any) -> pydantic.BeforeValidator:
-    """Takes a Literal or a collection. Letter case does not matter."""
-    names = get_args(choices) or tuple(choices)
-
-    def check(value: object) -> object:
-        if not isinstance(value, str):
-            raise ValueError(f"Expected one of: {', '.join(names)}.")
-        check_choice("value", value.lower(), names)
-        return value.lower()
-
-    return pydantic.BeforeValidator(check)
-
-
-def _no_boolean(value: object) -> object:
-    if isinstance(value, bool):  # YAML reads "off" as false, which would pass for 0.
-        raise ValueError("Expected a number.")
-    return value
+from qjax.recipe.fields import Number, Section, Whole, one_of
 
 
 def _listed(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
-Number = Annotated[float, pydantic.BeforeValidator(_no_boolean)]
-Whole = Annotated[int, pydantic.BeforeValidator(_no_boolean)]
 PRODUCTS = ("dense", "matmul", "conv", "experts", "embedding")
 # What else reads activations in an integer model.
 OTHER_READERS = ("add", "mul", "pool", "table", "norm", "softmax", "output")
@@ -52,21 +31,6 @@ class Width(NamedTuple):
 
     bits: int = 8
     learned: bool = False
-
-
-class Section(pydantic.BaseModel, frozen=True, defer_build=True):
-    @pydantic.model_validator(mode="before")
-    @classmethod
-    def _check_keys(cls, fields: object) -> object:
-        return with_known_keys(cls, fields)
-
-
-def with_known_keys(section: type[Section], fields: object) -> dict[str, Any]:
-    if not isinstance(fields, dict):
-        raise ValueError(f"Expected a mapping with keys among: {', '.join(section.model_fields)}.")
-    for key in fields:
-        check_choice("key", key, section.model_fields)
-    return fields
 
 
 class Format(Section, frozen=True):

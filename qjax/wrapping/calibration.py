@@ -16,7 +16,13 @@ from qjax.numerics.ranges import flipped, moving_average
 from qjax.wrapping.arguments import Arguments, each_batch
 from qjax.wrapping.calls import are_set, initial_steps, ranges_for
 from qjax.wrapping.engines import Ranges, engine_for
-from qjax.wrapping.fitting import Leaves, fit_integer_layers, fit_weights, replaced
+from qjax.wrapping.fitting import (
+    Leaves,
+    check_not_rounded,
+    fit_integer_layers,
+    fit_weights,
+    replaced,
+)
 from qjax.wrapping.subject import Call, Example, Prepared
 from qjax.xla.roundings import FITTED
 
@@ -33,7 +39,8 @@ def calibrate(
     example: Example | None,
     options: Mapping[str, Any],
     progress: bool,
-    fit: bool = False,
+    fit: bool,
+    stored: Ranges,
 ) -> Calibration:
     """A range is the extremes over all batches, or if it is learned, the mean of their best."""
     rank = len(example.inputs[0].shape) if example and len(example.inputs) == 1 else None
@@ -54,6 +61,7 @@ def calibrate(
             )
         return Calibration(*fit_integer_layers(list(calls), _activation_ranges, show))
     if recipe.fits_weights:
+        check_not_rounded(first, stored)
         leaves, fitted = fit_weights(calls := list(calls), show)
         if not any(rule.activations for rule in recipe.rules):
             return Calibration(fitted, {}, leaves)

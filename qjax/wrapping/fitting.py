@@ -4,12 +4,16 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from qjax import tuning
 from qjax.tuning import integer
+from qjax.wrapping.calls import are_set, ranges_for
 from qjax.wrapping.engines import ForXla, Ranges
 from qjax.wrapping.integer import lift_call
 from qjax.wrapping.subject import Prepared
+from qjax.xla.roundings import FITTED
+from qjax.xla.sites import Site
 
 Leaves = dict[int, jax.Array]  # New arrays for some of a call's state, by their number in it.
 
@@ -23,6 +27,27 @@ def fit_weights(prepared: Sequence[Prepared], track: tuning.Track) -> tuple[Leav
             engines[form] = ForXla(call, state, inputs)
         batches.append((engines[form].engine, state, inputs))
     return tuning.fit_weights(batches, track)
+
+
+def check_not_rounded(prepared: Prepared, stored: Ranges) -> None:
+    """A second fit would take the rounded weights for the float model, and add to their error."""
+    if not any(are_set(stored).values()):
+        return
+    engine = ForXla(*prepared)
+    ranges = ranges_for(engine, stored, required=False)
+
+    def probe(site: Site, xs: list[Any], rounded: list[Any], *_: Any) -> jax.Array:
+        fitted = [r.position for r in engine.engine.roundings[site] if r.suffix == FITTED]
+        sums = (
+            [jnp.abs(y).sum(dtype="float32") for y in (xs[i], rounded[i] - xs[i])] for i in fitted
+        )
+        return sum(map(jnp.stack, sums), jnp.zeros(2, jnp.float32))
+
+    run = jax.jit(lambda *arrays: engine.engine.run(*arrays, complete=False, probe=probe)[2])
+    found = run(*prepared[1:], ranges).values()
+    size, moved = jnp.concatenate([x.reshape(-1, 2) for x in found]).sum(0)
+    if moved < 1e-6 * size:
+        raise ValueError("GPTQ has already rounded these weights. Wrap the float model again.")
 
 
 def fit_integer_layers(

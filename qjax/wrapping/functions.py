@@ -84,7 +84,7 @@ class Transformed:
                 params, self.example.signature.completing(arguments) if self.example else arguments
             )
 
-        found = calibration.calibrate(prepare, batches, self.example, options, progress, fit)
+        found = calibration.calibrate(prepare, batches, self.example, options, progress, fit, {})
         leaves, tree = jax.tree.flatten(params, is_packed)
         state = QuantizerState(found.ranges, jnp.zeros((), jnp.int32))
         return jax.tree.unflatten(tree, replaced(leaves, found.leaves)), state

@@ -225,6 +225,18 @@ def test_a_call_that_asks_for_eval_mode_moves_no_range():
     assert wrapped.qjax.step[...] == 1
 
 
+def test_gptq_refuses_its_own_result_but_takes_new_weights():
+    model = dense()
+    wrapped = qjax.wrap(model, "w4-gptq", X)
+    qjax.calibrate(wrapped, [X])
+    first = wrapped.kernel[...]
+    with pytest.raises(ValueError, match="already rounded"):
+        qjax.calibrate(wrapped, [X])
+    nnx.update(wrapped, nnx.state(model))
+    qjax.calibrate(wrapped, [X])
+    np.testing.assert_array_equal(wrapped.kernel[...], first)
+
+
 def test_static_ranges_need_calibration_in_eval_mode():
     wrapped = qjax.wrap(dense(), recipe(STATIC), X)
     wrapped.eval()
