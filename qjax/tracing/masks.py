@@ -106,7 +106,7 @@ def _summed_axis(total: Value, x: Value) -> tuple[int, list[Mask]] | None:
 def _peel(found: Softmax) -> bool:
     """Takes one scale or mask off the logits."""
     view = found.logits.source()
-    made = view.value.producer
+    made = view.made_by("select_n", "add", "mul", "div")
     if made is None or view.sizes != found.logits.sizes:
         return False
     operands = [view.operand(value) for value in made.inputs]
@@ -117,7 +117,7 @@ def _peel(found: Softmax) -> bool:
                 found.masks += _conditions(Mask(operands[0], "zero" if kept == 2 else "nonzero"))
                 found.logits = operands[kept]
                 return True
-    for kept, other in ((0, 1), (1, 0)) if made.name in ("add", "mul", "div") else ():
+    for kept, other in ((0, 1), (1, 0)) if made.name != "select_n" else ():
         if not whole[kept]:
             continue
         if made.name == "add" and (masks := _biases(operands[other])):

@@ -129,6 +129,10 @@ MOVES_AND_POOLS = {
     "mean": lambda x: x.mean((1, 2)),
     "mean of channels": lambda x: x.mean(-1, keepdims=True),
     "long mean": lambda x: jnp.abs(x).mean((1, 2, 3)),
+    "minima": lambda x: (x.min(1), nnx.min_pool(x + 9, (3, 2), (2, 1), "SAME")),
+    "pixel shuffle": lambda x: (
+        x.reshape(-1, 9, 10, 2, 2, 2).transpose(0, 1, 3, 2, 4, 5).reshape(-1, 18, 20, 2)
+    ),
     "sum": lambda x: x.sum(1),
     "transpose": lambda x: x.transpose(0, 3, 1, 2).reshape(len(x), -1),
     "slices": lambda x: x[:, 7:1:-2, -1, None, 1::3],
@@ -156,6 +160,7 @@ JOINS = {
     "residual": lambda m, x: nnx.relu(x + m.a(x)),
     "difference": lambda m, x: m.a(x) - m.b(x),
     "one tensor in three sums": lambda m, x: (x + m.a(x), x + m.b(x), m.a(x) - x),
+    "maxout": lambda m, x: (jnp.maximum(m.a(x), m.b(x)), jnp.minimum(x[:, :1], x)),
     "gate": lambda m, x: m.a(x) * nnx.sigmoid(m.b(x)),
     "squeeze and excite": lambda m, x: x + x * nnx.sigmoid(m.a(x).mean((1, 2), keepdims=True)),
     "product on one grid": lambda m, x: x[:, 1:] * x[:, :-1],

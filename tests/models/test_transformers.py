@@ -140,6 +140,7 @@ class TestLayers:
                     x + (jnp.where(keep[:, None], 0, -1e9) + np.triu(np.full((6, 6), -1e9), 1))
                 ),
                 nnx.softmax(x + slopes),
+                nnx.softmax(x @ normal(6) / 4, 1),  # Attention pooling.
             ]
 
         inputs = 3 * X[..., :6], KEEP, KEEP.astype(np.float32), LENGTHS

@@ -31,9 +31,10 @@ from qjax.tracing.program import Equation, Program, Value, ancestry
 _RULES: dict[str, Callable[[Builder, Equation], None]] = {
     "conv_general_dilated": products.conv,
     "dot_general": products.dot,
-    **dict.fromkeys(("reduce_window_max", "reduce_window_sum"), pools.pool),
-    **dict.fromkeys(("reduce_max", "reduce_sum"), pools.reduce),
+    **dict.fromkeys(("reduce_window_max", "reduce_window_min", "reduce_window_sum"), pools.pool),
+    **dict.fromkeys(("reduce_max", "reduce_min", "reduce_sum"), pools.reduce),
     **dict.fromkeys(("add", "sub", "mul", "div", "and", "or"), arithmetic.binary),
+    **dict.fromkeys(("max", "min"), arithmetic.extreme),
     **dict.fromkeys(("reshape", "squeeze"), moves.reshape),
     **dict.fromkeys(("split", "unstack"), moves.split),
     **dict.fromkeys(("concatenate", "stack"), moves.concatenate),
@@ -126,6 +127,8 @@ def _lift_equation(builder: Builder, equation: Equation) -> None:
         builder.roots[equation.outputs[0]] = roots.pop()
     elif equation.name in _RULES:
         _RULES[equation.name](builder, equation)
+    elif equation.name in ("argmax", "argmin"):
+        raise unsupported(equation, "return the scores, whose codes are in the same order")
     else:
         raise unsupported(equation)
 

@@ -1,7 +1,7 @@
 """Rules for arithmetic that is not a table: on two activations, or with arrays of constants."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,17 +9,12 @@ import jax.numpy as jnp
 from qjax.integer import ops
 from qjax.integer.lifting import layout, operands
 from qjax.integer.lifting.builder import Builder, unsupported
-from qjax.integer.lifting.epilogue import (
-    absorb,
-    absorb_clamp,
-    affine_steps,
-    only_reader,
-)
+from qjax.integer.lifting.epilogue import absorb, absorb_clamp, affine_steps, only_reader
 from qjax.integer.lifting.pools import emit_sum
 from qjax.kernels.windows import Window
 from qjax.tracing.constants import compact, fence
 from qjax.tracing.pointwise import Chain
-from qjax.tracing.program import Equation
+from qjax.tracing.program import Equation, Value
 from qjax.tracing.views import View
 
 
@@ -33,21 +28,34 @@ def binary(builder: Builder, equation: Equation) -> None:
     if len(equation.activations) == 1 and not _is_plain_operand(builder, equation):
         return _scale_and_shift(builder, equation)
     root = builder.roots.get(b, b) if name == "div" else b
-    first, *_ = builder.begin(*(value for value in (a, root) if value.is_activation))
-    tensors = [
-        builder.emit_all(
-            layout.reshape(x.shape, x.shape or (1,) * len(y.shape)), builder.tensors[x]
-        )
-        if x.is_activation
-        else operands.constant(builder, View.of(x), len(y.shape), first)
-        for x in (a, root)
-    ]
+    tensors = _begin(builder, (a, root), len(y.shape))
     if name == "div":
         tensors[1] = builder.emit_table(Chain(root, b), tensors[1], _reciprocal)
     bounds, end = ((None, 1.0), y) if y.dtype == bool else absorb_clamp(builder, y)
     op = ops.Mul() if name in ("mul", "div", "and") else ops.Add(subtract=name == "sub")
     builder.end(end, builder.emit(dataclasses.replace(op, bounds=bounds), *tensors))
     builder.flags.update([builder.tensors[end]] * (y.dtype == bool))
+
+
+def extreme(builder: Builder, equation: Equation) -> None:
+    """`max(a, b)` is `a + relu(b - a)`, and `min(a, b)` is `a - relu(a - b)`."""
+    (y,), is_min = equation.outputs, equation.name == "min"
+    if len(equation.activations) == 1 or not jnp.issubdtype(y.dtype, jnp.floating):
+        raise unsupported(equation, "it is not of two float activations, or of one and a number")
+    a, b = _begin(builder, equation.inputs, len(y.shape))
+    excess = builder.emit(ops.Add(subtract=True, bounds=(0, None)), *((a, b) if is_min else (b, a)))
+    builder.end(y, builder.emit(ops.Add(subtract=is_min), a, excess))
+
+
+def _begin(builder: Builder, values: Sequence[Value], rank: int) -> list[str]:
+    """Opens a layer, and returns a tensor of this rank for each activation and constant."""
+    first, *_ = builder.begin(*(value for value in values if value.is_activation))
+    return [
+        builder.emit_all(layout.reshape(x.shape, x.shape or (1,) * rank), builder.tensors[x])
+        if x.is_activation
+        else operands.constant(builder, View.of(x), rank, first)
+        for x in values
+    ]
 
 
 def _reciprocal(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:

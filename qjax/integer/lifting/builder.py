@@ -128,6 +128,11 @@ class Builder:
 
         return self.emit(ops.Table(), tensor, params=params)
 
+    def emit_map(self, function: Callable[[jax.Array], jax.Array], tensor: str) -> str:
+        """Adds the table of a function that has no parameters."""
+        params = {"function": jax.tree_util.Partial(function)}
+        return self.emit(ops.Table(), tensor, params=lambda resolve: params)
+
     def emit_all(self, sequence: Iterable[ops.Op], tensor: str) -> str:
         for op in sequence:
             tensor = self.emit(op, tensor)

@@ -15,6 +15,8 @@ from qjax.numerics.exact import HUGE
 from qjax.tracing.constants import fixed_value
 from qjax.tracing.program import Equation, Value
 
+_MAX_RANK = 5  # The most that all runtimes take.
+
 
 def reshape(builder: Builder, equation: Equation) -> None:
     shape = equation.inputs[0].shape
@@ -25,7 +27,17 @@ def reshape(builder: Builder, equation: Equation) -> None:
 
 
 def transpose(builder: Builder, equation: Equation) -> None:
-    _move(builder, equation, layout.transpose(equation.params["permutation"]))
+    shape, order = equation.inputs[0].shape, equation.params["permutation"]
+    sequence = layout.transpose(order)
+    if len(shape) > _MAX_RANK:  # As in a pixel shuffle. Axes that stay side by side move as one.
+        breaks = np.flatnonzero(np.diff(order) != 1) + 1
+        runs = [run.tolist() for run in np.split(np.array(order), breaks)]
+        sequence = [
+            *layout.reshape(shape, layout.merged_shape(shape, sorted(runs))),
+            *layout.transpose([*map(sorted(runs).index, runs)]),
+            *layout.reshape(layout.merged_shape(shape, runs), equation.outputs[0].shape),
+        ]
+    _move(builder, equation, sequence)
 
 
 def reverse(builder: Builder, equation: Equation) -> None:

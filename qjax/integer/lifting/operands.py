@@ -10,7 +10,6 @@ from qjax.integer import ops
 from qjax.integer.lifting import layout
 from qjax.integer.lifting.builder import Builder, Resolve
 from qjax.tracing.constants import compact, fixed_value
-from qjax.tracing.pointwise import Chain
 from qjax.tracing.program import Equation, Value
 from qjax.tracing.views import View
 
@@ -47,16 +46,12 @@ def beside(builder: Builder, value: Value, anchor: Value) -> str:
     column = [*layout.crop(anchor.shape, corner), ops.Reshape((rows, 1))]
     tensor = builder.emit_all(column, builder.tensors[anchor])
     # On the anchor's grid, zeros could leave the next layer's bias too few steps.
-    tensor = builder.emit_table(Chain(anchor, anchor), tensor, _zeros)
+    tensor = builder.emit_map(jnp.zeros_like, tensor)
     grown = [ops.Pad(((0, shape[0] - rows), (0, columns - 1))), ops.Reshape(shape)]
     tensor = builder.emit_all(grown, tensor)
     if (array := fixed_value(value)) is not None and not array.any():
         return tensor
     return builder.emit(ops.Add(), tensor, constant(builder, View.of(value), len(shape), tensor))
-
-
-def _zeros(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-    return jnp.zeros_like(x)
 
 
 def barrier(builder: Builder, equation: Equation) -> None:

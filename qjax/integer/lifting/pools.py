@@ -9,10 +9,7 @@ import jax.numpy as jnp
 from qjax.integer import ops
 from qjax.integer.lifting import layout
 from qjax.integer.lifting.builder import Builder, Resolve, unsupported
-from qjax.integer.lifting.epilogue import (
-    Epilogue,
-    absorb,
-)
+from qjax.integer.lifting.epilogue import Epilogue, absorb
 from qjax.integer.lifting.products import emit_weighted
 from qjax.kernels.windows import Window
 from qjax.tracing.program import Equation
@@ -82,6 +79,9 @@ def _end_pool(
     tensor = builder.emit_all(layout.merge_axes(x.shape, input_groups), tensor)
     if equation.name.endswith("max"):
         end, tensor = y, builder.emit(ops.MaxPool(windows[0]), tensor)
+    elif equation.name.endswith("min"):
+        tensor = builder.emit(ops.MaxPool(windows[0]), builder.emit_map(jnp.negative, tensor))
+        end, tensor = y, builder.emit_map(jnp.negative, tensor)
     else:
         epilogue = absorb(builder, y, output_groups[-1])
         nothing = Epilogue(epilogue.channel_axes, [], (None, None), y)

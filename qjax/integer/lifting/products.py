@@ -10,10 +10,7 @@ import jax.numpy as jnp
 from qjax.integer import ops
 from qjax.integer.lifting import layout, operands
 from qjax.integer.lifting.builder import Builder, Resolve, unsupported
-from qjax.integer.lifting.epilogue import (
-    Epilogue,
-    absorb,
-)
+from qjax.integer.lifting.epilogue import Epilogue, absorb
 from qjax.kernels.int16 import MAX_TERMS
 from qjax.kernels.windows import Window
 from qjax.tracing.program import Equation, Value
