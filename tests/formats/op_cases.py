@@ -145,6 +145,7 @@ def corners():
             "softmax": make.softmax((300, 7), 0.02),
             "softmax of one": make.softmax((3, 1)),
             "flat softmax": make.softmax((2, 1000), 0.001),
+            "softmax whose sum passes int32": make.softmax((1, 8193), 1e-9),
             "transpose": make.one_op(ops.Transpose((5, 2, 3, 0, 4, 1)), (2, 3, 4, 2, 1, 3)),
             "slice": make.one_op(ops.Slice(((None, None, -1), (5, 0, -2), (-4, 99, 3))), IMAGES),
             "empty slice": make.one_op(ops.Slice(((-9, None, -1),)), (3, 4)),

@@ -62,7 +62,10 @@ class Softmax(Op):
     def integer(self, site: Site, *codes: jax.Array) -> jax.Array:
         x = codes[0].astype(jnp.int32)
         exponentials = site.constants["exponentials"][x.max(-1, keepdims=True) - x]
-        total = shift_away(exponentials, 12).sum(-1, keepdims=True)
+        terms = shift_away(exponentials, 12)
+        # A long row's sum can pass int32. From 2^28 up, every result is the lowest code anyway.
+        is_huge = terms.sum(-1, jnp.float32, keepdims=True) > 2**30
+        total = jnp.where(is_huge, 2**30, terms.sum(-1, keepdims=True))
         bits = 32 - lax.clz(total)
         half = total << (31 - bits)
         # Newton's method for the reciprocal, from the best straight line.
