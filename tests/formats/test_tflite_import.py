@@ -182,6 +182,13 @@ def test_a_file_with_float_ends_rounds_its_input_as_litert_does(tmp_path):
     np.testing.assert_array_equal(qjax.load(path)(x), open_litert(path, "BUILTIN_REF")(x)[0])
 
 
+def test_a_file_that_takes_codes_gets_them_with_ties_to_even(tmp_path):
+    n = Network((1, 3))
+    n.input = n.tensor((1, 3), 1, 1)
+    model = qjax.load(n.save(tmp_path / "m.tflite", n.op("RELU", [n.input], n.tensor((1, 3)))))
+    assert model.quantize_inputs(np.float32([[0.5, 1.5, 2.5]])).tolist() == [[1, 3, 3]]
+
+
 def test_sizes_that_the_converter_left_open(tmp_path):
     n = Network((1, 4, 6, 2))
 

@@ -73,13 +73,15 @@ def decode(path: pathlib.Path) -> IntegerModel:
                 context.finish(codes, context.declare(x, context.grid(codes)))
             for operator in _needed(operators, producers, first, last):
                 _read(context, operator)
-            ports = [tuple(_port(context, x) for x in tensors) for tensors in (first, last)]
+            pairs = zip(first, inputs, strict=True)
+            taken = tuple(_port(context, codes, x is not codes) for codes, x in pairs)
+            returned = tuple(_port(context, y) for y in last)
         except UnsupportedOpError as error:
             raise UnsupportedOpError(
                 f"Cannot run {path}: {error}. qjax.read_constants can still read its constants."
             ) from None
     trees = ((0,) * len(inputs), (0,) * len(outputs) if len(outputs) > 1 else 0)
-    graph = _with_rows(Graph(ports[0], tuple(context.nodes), ports[1]), context)
+    graph = _with_rows(Graph(taken, tuple(context.nodes), returned), context)
     graph = for_any_batch(graph, context.shapes)
     numbers = Quantization(context.grids, context.constants)
     return IntegerModel(jax.device_put(numbers), graph, *map(jax.tree.structure, trees))
@@ -129,9 +131,10 @@ def _before_dequantize(producers: dict[Tensor, Operator], y: Tensor) -> Tensor:
     return (operator and operator.code == "DEQUANTIZE" and operator.inputs[0]) or y
 
 
-def _port(context: Context, tensor: Tensor) -> Port:
+def _port(context: Context, tensor: Tensor, rounded_by_litert: bool = False) -> Port:
     name, unsigned = context.read(tensor), tensor.type == "UINT8"
-    return Port(name, tensor.shape, "float32", unsigned, "away", context.grids[name].bits)
+    port = Port(name, tensor.shape, "float32", unsigned, bits=context.grids[name].bits)
+    return dataclasses.replace(port, ties="away") if rounded_by_litert else port
 
 
 def _with_rows(graph: Graph, context: Context) -> Graph:
