@@ -27,6 +27,11 @@ class Comparison:
     first_layer: str | None = None  # Where the differences start.
     error: str | None = None  # Why the format could not hold the model, or the runtime run it.
 
+    @property
+    def agrees(self) -> bool:
+        """Whether the runtime ran the model, and no output differs."""
+        return self.error is None and not self.differing
+
 
 def verify(
     model: IntegerModel, *codes: np.ndarray, using: Iterable[Runtime] | None = None

@@ -75,7 +75,7 @@ def assert_runtimes_agree(model, *codes, imported=False, but=None):
         )
     ]
     results = qjax.verify(model, *codes, using=using)
-    failed = [result for result in results if result.differing or not result.compared]
+    failed = [result for result in results if not (result.agrees and result.compared)]
     assert not failed, failed
 
 

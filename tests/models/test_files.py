@@ -169,3 +169,5 @@ def test_a_tensor_of_too_many_axes_is_not_written(tmp_path):
     with pytest.raises(qjax.UnsupportedOpError, match="6 axes"):
         qjax.export(model, tmp_path / "model.tflite")
     assert not list(tmp_path.iterdir())
+    results = qjax.verify(model, model.quantize_inputs(x), using=runtimes.installed(".tflite"))
+    assert {result.agrees for result in results} == {False}
