@@ -66,6 +66,8 @@ def _lift_for_any_batch(
     except Exception:  # The user's code can refuse another batch size in any way.
         return lifted, lifted.graph
 
+    if len(first.graph.outputs) != len(lifted.graph.outputs):
+        return lifted, lifted.graph
     nodes = [
         _for_any_batch(*pair) for pair in zip(first.graph.nodes, second.graph.nodes, strict=False)
     ]

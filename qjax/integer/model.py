@@ -14,6 +14,8 @@ from qjax.integer.grid import Grid, code_type
 from qjax.integer.signals import or_nan
 from qjax.tracing.pointwise import cast
 
+_RESHAPING = "wrap the float model with such an example, or load a file that was written for it"
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -55,8 +57,8 @@ class IntegerModel:
             raise ValueError(f"batch_size must be at least 1; got {batch_size}.")
         if not graph.any_batch and graph.input_shapes(batch_size) != graph.input_shapes():
             raise ValueError(
-                f"The model's ops depend on the shapes of its example, {graph.input_shapes()}. "
-                f"Wrap it with an example whose batch size is {batch_size}."
+                f"The model's ops depend on the shapes of its inputs, {graph.input_shapes()}. "
+                f"For a batch size of {batch_size}, {_RESHAPING}."
             )
         shapes = graphs.tensor_shapes(graph, self.numbers, int(batch_size))
         inputs, outputs = (
@@ -138,7 +140,7 @@ class IntegerModel:
             rule = "only the batch size may differ" if self.graph.any_batch else "which is fixed"
             raise ValueError(
                 f"The model was converted for inputs of shape {self.graph.input_shapes()}, "
-                f"{rule}; got {shapes}. Wrap it with an example of the shape that you need."
+                f"{rule}; got {shapes}. For another shape, {_RESHAPING}."
             )
         for label, port, x in zip(self.input_names, self.graph.inputs, leaves, strict=True):
             if port.rows and not isinstance(x, jax.core.Tracer):

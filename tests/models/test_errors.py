@@ -25,8 +25,8 @@ def dense():
         (lambda m, x: jnp.where(x > 0, m.a(x), -1e9), "no softmax follows"),
         (lambda m, x: m.norm(x), "`rsqrt` in LayerNorm.*own statistics"),
         (lambda m, x: m.a.kernel[...][x.astype(int)], "indices come from `convert_element_type`"),
-        (lambda m, x: jnp.maximum(x, m.a(x)), "`max`"),
-        (lambda m, x: m.a(x).argmax(1), "`argmax`"),
+        (lambda m, x: jnp.maximum(m.a(x), m.a.kernel[:1]), "`max`.*two float activations"),
+        (lambda m, x: m.a(x).argmax(1), "`argmax`.*return the scores"),
         (lambda m, x: m.a(x) > 0, "its result is bool"),
         (lambda m, x: x + jax.random.normal(jax.random.key(0), x.shape), "random in eval mode"),
         (lambda m, x: jax.lax.fori_loop(0, 10**6, lambda i, h: m.a(h), x), "1,000,000 steps"),
@@ -106,5 +106,5 @@ def test_a_model_tied_to_its_batch_size_refuses_another(forward, tmp_path):
     np.testing.assert_array_equal(converted(X), wrapped(X))
     with pytest.raises(ValueError, match="which is fixed"):
         converted(X[:2])
-    with pytest.raises(ValueError, match="example whose batch size is 2"):
+    with pytest.raises(ValueError, match="batch size of 2, wrap the float model"):
         qjax.export(converted, tmp_path / "model.tflite", batch_size=2)

@@ -96,8 +96,9 @@ def test_state_that_lives_on_in_eval_mode_is_refused_and_a_record_is_not():
     assert relative_error(wrapped.hidden[0], wrapped.a(X)) < 0.02
 
 
-def test_a_constant_that_follows_the_batch_size_fixes_it():
-    wrapped = calibrated(nnx.Sequential(dense(), lambda x: x / len(x)), X[:1])
+@pytest.mark.parametrize("last", [lambda x: x / len(x), list], ids=["constant", "outputs"])
+def test_what_follows_the_batch_size_fixes_it(last):
+    wrapped = calibrated(nnx.Sequential(dense(), last), X[:1])
     converted = qjax.convert(wrapped)
     np.testing.assert_array_equal(converted(X[:1]), wrapped(X[:1]))
     assert not converted.graph.any_batch
