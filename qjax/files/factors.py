@@ -4,8 +4,6 @@ import numpy as np
 
 from qjax.integer import ops
 
-ADD16_HEADROOM = 14  # The bits by which `ops.Add16` first raises its inputs.
-
 
 def float64_factors(site: ops.Site) -> np.ndarray:
     """For each channel of an op whose rounding is "float64"."""

@@ -1,12 +1,12 @@
 """Making the tensors of a .safetensors file smaller, and undoing that."""
 
-import hashlib
 import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from qjax.files.sharing import fingerprint
 from qjax.integer import ops
 from qjax.integer.graph import Graph
 
@@ -32,13 +32,11 @@ def shrink(graph: Graph, tensors: Tensors) -> tuple[Tensors, dict[str, Any]]:
             key = f"{node.name}:entries"
         if (array := tensors.get(key)) is None:
             continue
-        if node.bits == 16 and array.nbytes >= _SHARED_FROM_BYTES:
-            contents = array.dtype, array.shape, hashlib.sha256(array.data).digest()
-            if (original := first.setdefault(contents, key)) != key:
-                same[key] = original
-                del tensors[key]
-                continue
-        if bits < 8:
+        is_shared = node.bits == 16 and array.nbytes >= _SHARED_FROM_BYTES
+        if is_shared and (original := first.setdefault(fingerprint(array), key)) != key:
+            same[key] = original
+            del tensors[key]
+        elif bits < 8:
             spread = np.unpackbits(array.view(np.uint8).reshape(-1, 1), 1, bits, "little")
             tensors[key], packed[key] = np.packbits(spread, bitorder="little"), [bits, array.shape]
     return tensors, {"packed": packed, "same": same}

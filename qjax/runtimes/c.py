@@ -15,7 +15,7 @@ from qjax.errors import FileFormatError
 from qjax.runtimes.base import Run, Runtime
 
 _PORT = re.compile(
-    r"^#define (\w+)_OFFSET (\d+)\n.*\n#define \1_SHAPE \{([\d, ]*)\}\n(?:.*_TYPE (int\d+)_t$)?",
+    r"^#define (\w+)_OFFSET (\d+)\n.*\n#define \1_SHAPE \{([\d, ]*)\}\n.*_TYPE (int\d+)_t$",
     flags=re.MULTILINE,
 )
 
@@ -50,7 +50,7 @@ def read_header(path: pathlib.Path) -> Header:
     for macro, offset, shape, dtype in _PORT.findall(text):
         is_input = macro.startswith(f"{header.prefix.upper()}_INPUT")
         ports = header.inputs if is_input else header.outputs
-        ports.append(Port(int(offset), tuple(map(int, re.findall(r"\d+", shape))), dtype or "int8"))
+        ports.append(Port(int(offset), tuple(map(int, re.findall(r"\d+", shape))), dtype))
     return header
 
 

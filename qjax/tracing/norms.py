@@ -49,10 +49,8 @@ def find_norm(equation: Equation) -> Norm | None:
 
 
 def _fit(probe: Probe, top: Value, statistic: Value, divides: bool, gains: list[Value]) -> Norm:
-    rows = (np.random.default_rng(0).normal(size=(len(_SIZES), probe.length)) + 1) * np.c_[
-        [*_SIZES]
-    ]
-    probe.known[probe.x] = rows
+    noise = np.random.default_rng(0).normal(size=(len(_SIZES), probe.length))
+    rows = probe.known[probe.x] = (noise + 1) * np.array(_SIZES)[:, None]
     with np.errstate(all="ignore"):
         gain = probe.against(statistic, probe.x.shape) ** (-1 if divides else 1)
         results = probe.against(top, probe.x.shape) * gain
@@ -63,15 +61,8 @@ def _fit(probe: Probe, top: Value, statistic: Value, divides: bool, gains: list[
             epsilon = float(np.square(factor / gain[0, 0]))
             expected = factor * d / np.sqrt(energy + epsilon)
             if factor and np.allclose(results[1:], expected[1:], rtol=2e-3, atol=0):
-                return Norm(
-                    probe.x,
-                    probe.shape,
-                    probe.axes,
-                    centred,
-                    _short(epsilon),
-                    _short(factor),
-                    gains,
-                )
+                epsilon, factor = _short(epsilon), _short(factor)
+                return Norm(probe.x, probe.shape, probe.axes, centred, epsilon, factor, gains)
     raise NotByRow
 
 

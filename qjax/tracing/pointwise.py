@@ -21,7 +21,7 @@ _ELEMENTWISE = {
     *("eq", "ne", "lt", "le", "gt", "ge", "is_finite", "and", "or", "xor", "not", "select_n"),
     *("convert_element_type", "reduce_precision", "stop_gradient", "one_minus_square"),
 }
-_SPREADING = ("broadcast_in_dim", "reshape", "squeeze")
+RESHAPING = ("broadcast_in_dim", "reshape", "squeeze")
 
 
 def is_identity(equation: Equation) -> bool:
@@ -46,7 +46,7 @@ def _is_elementwise(equation: Equation) -> bool:
     if equation.body is None:
         return equation.name in _ELEMENTWISE or equation.name in _UNCHANGED
     return len(equation.outputs) == 1 and all(
-        (_is_elementwise(inner) or (inner.name in _SPREADING and not inner.activations))
+        (_is_elementwise(inner) or (inner.name in RESHAPING and not inner.activations))
         and all(math.prod(v.shape) == 1 for v in inner.inputs if v.literal is not None)
         for inner in equation.body.equations
     )
@@ -109,7 +109,7 @@ def _run(
 
     for equation in equations:
         (output,) = equation.outputs
-        if equation.name in _SPREADING or equation.name in _UNCHANGED:
+        if equation.name in RESHAPING or equation.name in _UNCHANGED:
             known[output] = read(equation.inputs[0], shape)
         elif equation.body is None:
             (known[output],) = bind_repeatably(equation, *(read(v, shape) for v in equation.inputs))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from qjax.tracing.constants import compact, fixed_value
-from qjax.tracing.pointwise import is_identity
+from qjax.tracing.pointwise import RESHAPING, is_identity
 from qjax.tracing.program import Equation, Value
 
 _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
@@ -22,7 +22,6 @@ _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "sqrt": np.sqrt,
     "rsqrt": lambda x: 1 / np.sqrt(x),
 }
-_MOVES = ("broadcast_in_dim", "reshape", "squeeze")
 _MAX_DEPTH = 24
 
 
@@ -82,7 +81,7 @@ class Probe:
             return terms.sum(1, keepdims=True)
         if equation.name == "reshape" and equation.params["dimensions"]:  # It also transposes.
             raise NotByRow
-        if name in _MOVES or is_identity(equation):
+        if name in RESHAPING or is_identity(equation):
             result = self(first)
             if first in self._rows:
                 self._rows[value] = _moved(self._rows[first], equation)
@@ -110,7 +109,7 @@ def _nearest_sum(value: Value, x: Value) -> Equation:
             break
         if equation.name == "reduce_sum" and equation.params["axes"]:
             return equation
-        if equation.name not in (*_FUNCTIONS, *_MOVES, "select_n") and not is_identity(equation):
+        if equation.name not in (*_FUNCTIONS, *RESHAPING, "select_n") and not is_identity(equation):
             break
         value = equation.activations[0]
     raise NotByRow

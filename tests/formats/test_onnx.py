@@ -124,14 +124,14 @@ def test_constants_beyond_the_format_are_refused(tmp_path, monkeypatch):
         exported(make.conv((1, 5, 5, 4), (3, 3)), tmp_path)
 
 
-@pytest.mark.parametrize("suffix", [".onnx", ".c"])
+@pytest.mark.parametrize("suffix", [".onnx", ".c", ".tflite", ".tosa"])
 def test_an_unknown_op_is_named(suffix, tmp_path):
     @dataclasses.dataclass(frozen=True)
     class Flip(ops.Op):
         def integer(self, site, *codes):
             return codes[0][::-1]
 
-    with pytest.raises(qjax.UnsupportedOpError, match="'mirror' is a Flip"):
+    with pytest.raises(qjax.UnsupportedOpError, match=r"'mirror' .*is a Flip"):
         qjax.export(make.one_op(Flip(), (4,), name="mirror"), tmp_path / f"net{suffix}")
 
 

@@ -9,10 +9,10 @@ from qjax.files.c.moves import write_move
 from qjax.files.c.program import Program, Step
 from qjax.files.c.walks import strides, walk
 from qjax.files.c.weighted import window_fields, write_weighted
-from qjax.files.factors import ADD16_HEADROOM
 from qjax.files.windows import reduced_axes
 from qjax.integer import ops
 from qjax.integer.ops.elementwise import ADD_HEADROOM
+from qjax.integer.ops.wide import ADD16_HEADROOM
 
 
 @functools.singledispatch
@@ -85,6 +85,7 @@ def _add16(op: ops.Add16, program: Program, step: Step) -> None:
 @write_op.register
 def _matmul(op: ops.MatMul | ops.MatMul16, program: Program, step: Step) -> None:
     (*batch, rows, terms), columns = step.shapes[0], step.shapes[1][3]
+    shift = step.constants["shift"]
     program.call(
         f"matmul{step.bits}",
         *step.pointers,
@@ -94,9 +95,7 @@ def _matmul(op: ops.MatMul | ops.MatMul16, program: Program, step: Step) -> None
         columns=columns,
         a_zero_point=step.site.inputs[0].zero_point,
         b_zero_point=step.site.inputs[1].zero_point,
-        factor=step.factor
-        if step.bits == 8
-        else (step.constants["shift"] <= 32, step.constants["shift"]),
+        factor=step.factor if step.bits == 8 else (shift <= 32, shift),
         output=step.codes,
     )
 

@@ -51,11 +51,7 @@ def _weights(op: ops.Weighted, program: Program, step: Step, weights: np.ndarray
     if op.rounding == "float64":
         key, kind, columns = "float64_factors", "Float64Factor", _in_words(step.site)
     elif isinstance(op, ops.Weighted16):
-        key, kind, columns = (
-            "factors",
-            "Factor",
-            [c["numerator"], wide_shifts(c)],
-        )
+        key, kind, columns = "factors", "Factor", [c["numerator"], wide_shifts(c)]
     else:
         key, kind, columns = "factors", "Factor", [c["multiplier"], c["shift"]]
     factors = np.stack([np.broadcast_to(column, channels) for column in columns], 1)

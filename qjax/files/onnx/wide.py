@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from qjax.files.factors import ADD16_HEADROOM
 from qjax.files.onnx import rounding
 from qjax.files.onnx.builder import Builder, Tensor
 from qjax.integer import ops
+from qjax.integer.ops.wide import ADD16_HEADROOM
 
 _TIP = 1 + 2.0**-30  # Takes a tie of an int16 away from zero, and moves nothing else onto one.
 

@@ -1,14 +1,15 @@
 """Tensors, buffers and operators, collected and packed into a .tflite flatbuffer."""
 
 import dataclasses
-import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from numpy.typing import ArrayLike
+
+from qjax.files.sharing import fingerprint
 
 _ALIGNMENT = 16
 _MAX_BYTES = 2**31 - 2**24  # A flatbuffer's offsets are signed 32-bit numbers.
@@ -56,7 +57,7 @@ class Writer:
         self._tensors: list[schema.TensorT] = []
         self._operators: list[schema.OperatorT] = []
         self._buffers = [schema.BufferT()]
-        self._filled: dict[bytes, int] = {}
+        self._filled: dict[Hashable, int] = {}
         self._numbers: dict[int, int] = {}
         self._codes: dict[tuple[str, int], int] = {}
 
@@ -102,7 +103,7 @@ class Writer:
     def fill(self, index: int, array: np.ndarray) -> None:
         """Equal contents share a buffer, as the weights of a scan's steps do."""
         data = array.ravel().view(np.uint8)
-        buffer = self._filled.setdefault(hashlib.sha256(data.data).digest(), len(self._buffers))
+        buffer = self._filled.setdefault(fingerprint(data), len(self._buffers))
         self._tensors[index].buffer = buffer
         if buffer == len(self._buffers):
             self._buffers.append(_AlignedBuffer(data=data))

@@ -10,11 +10,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from qjax.errors import UnsupportedOpError
 from qjax.files.tflite.flatbuffer import Scales, Writer
 from qjax.files.tflite.fusing import windowed, write_clamped, write_pad
 from qjax.files.tflite.tables import write_table
 from qjax.files.tflite.tensors import Activation
 from qjax.files.tflite.wide_tables import write_wide_table
+from qjax.files.windows import as_convolution
 from qjax.integer import ops
 from qjax.kernels.windows import Window
 
@@ -26,7 +28,7 @@ Inputs = Sequence[Activation]
 
 @functools.singledispatch
 def write_op(op: ops.Op, writer: Writer, c: ops.Constants, xs: Inputs, y: Activation) -> None:
-    raise NotImplementedError(type(op))
+    raise UnsupportedOpError(f"{y.name!r} is a {type(op).__name__}, which has no LiteRT form.")
 
 
 @write_op.register
@@ -64,9 +66,8 @@ def _dense16(op: ops.Dense16, writer: Writer, c: ops.Constants, xs: Inputs, y: A
 def _conv(
     op: ops.Conv | ops.ScaledSum, writer: Writer, c: ops.Constants, xs: Inputs, y: Activation
 ) -> None:
-    (x,), window, weights = xs, op.window, c["weights"]
-    if isinstance(op, ops.ScaledSum):  # LiteRT's own mean and average pool round in several ways.
-        weights = np.broadcast_to(weights, (*window.size, 1, len(weights)))
+    """Sums too: LiteRT's own mean and average pool round in several ways."""
+    (x,), window, weights = xs, op.window, as_convolution(op, c["weights"])
     source, fields = windowed(writer, window, x, y, x.grid.zero_point)
     fields |= {"dilationHFactor": window.dilation[0], "dilationWFactor": window.dilation[1]}
     if weights.shape[2] == 1 and (x.shape[3] > 1 or y.shape[3] == 1):

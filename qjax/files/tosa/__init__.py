@@ -1,13 +1,5 @@
 """TOSA 1.0 flatbuffers, in the integer profile. Only int16 codes need an extension."""
 
-import importlib.util
-
-if importlib.util.find_spec("flatbuffers") is None:
-    raise ModuleNotFoundError(
-        ".tosa files need the flatbuffers library. Run `pip install flatbuffers`.",
-        name="flatbuffers",
-    )
-
 from qjax.files.tosa.constants import read_constants, write_constants
 from qjax.files.tosa.operators import SUPPORT
 from qjax.files.tosa.writing import encode, inexact

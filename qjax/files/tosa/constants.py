@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from qjax.errors import FileFormatError
-from qjax.files import write_atomically
+from qjax.files import naming, write_atomically
 from qjax.files.tosa.block import IDENTIFIER, MAX_RANK, Block
 from qjax.files.tosa.elements import BY_CODE, ELEMENTS, element_of
 
@@ -45,15 +45,13 @@ def write_constants(path: str | os.PathLike[str], constants: Mapping[str, ArrayL
 def read_constants(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
     """The constant tensors of any tool's TOSA 1.x file, in the dtypes of `write_constants`."""
     path, constants = pathlib.Path(path), {}
-    try:
+    with naming(path):
         if path.stat().st_size > _MAX_FILE_BYTES:
             raise FileFormatError("it is larger than 2 GiB.")
         for name, values in _constants(_Reader(path.read_bytes())):
             if name in constants:
                 raise FileFormatError(f"two constants are called {name!r}.")
             constants[name] = values
-    except FileFormatError as error:
-        raise FileFormatError(f"Cannot read {path}: {error}") from None
     return constants
 
 

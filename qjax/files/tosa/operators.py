@@ -41,7 +41,7 @@ SUPPORT: dict[type[ops.Op], str] = dict.fromkeys(ops.NAMES, "") | {
 @functools.singledispatch
 def write_op(op: ops.Op, block: Block, site: ops.Site, xs: Inputs, shape: Shape) -> Tensor:
     """Adds the operators of an op whose output has `shape`, and returns that output."""
-    raise block.unsupported(f"there is no rule for {type(op).__name__}")
+    raise block.unsupported(f"it is a {type(op).__name__}")
 
 
 @write_op.register

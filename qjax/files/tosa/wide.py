@@ -3,12 +3,12 @@
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from qjax.files.factors import ADD16_HEADROOM
 from qjax.files.tosa import arithmetic
 from qjax.files.tosa.arithmetic import rescale, shift_away
 from qjax.files.tosa.block import Block, Tensor
 from qjax.files.tosa.factors import MAX_CENTRED, MAX_WIDE, Factor
 from qjax.integer import ops
+from qjax.integer.ops.wide import ADD16_HEADROOM
 
 ONE, ONE_SHIFT = 2**14, 14  # The factor 1, with a multiplier of 16 bits.
 

@@ -19,6 +19,8 @@ from qjax.kernels import int16
 from qjax.numerics.exact import MANTISSA_BITS, ceil_power_of_two, to_bits
 from qjax.tracing.constants import fence
 
+ADD16_HEADROOM = 14  # The bits by which Add16 first raises its inputs.
+
 
 @dataclasses.dataclass(frozen=True)
 class Rescale(Accumulating):
@@ -61,16 +63,15 @@ class Add16(Accumulating):
 
     def derive(self, params: Params, site: Site) -> Constants:
         exponents = jnp.stack([_exponent(grid.scale) for grid in site.inputs])
+        shift = ADD16_HEADROOM + _exponent(site.output.scale) - exponents.max()
         return super().derive(params, site) | {
             "input_shifts": jnp.minimum(exponents.max() - exponents, 31),
-            "shift": jnp.clip(14 + _exponent(site.output.scale) - exponents.max(), 1, 32),
+            "shift": jnp.clip(shift, 1, 32),
         }
 
     def _steps(self, site: Site, codes: Sequence[jax.Array]) -> jax.Array:
-        a, b = (
-            _shift_away(x.astype(jnp.int32) << 14, site.constants["input_shifts"][position])
-            for position, x in enumerate(codes)
-        )
+        raised = (x.astype(jnp.int32) << ADD16_HEADROOM for x in codes)
+        a, b = map(_shift_away, raised, site.constants["input_shifts"])
         return _shift_twice(self.unclamped({}, a, b), site.constants["shift"])
 
 
