@@ -21,7 +21,7 @@ EMPTY = (np.inf, -np.inf)
 MASK_MAGNITUDE = 9e29
 # On a CPU a plain reduction first copies the masked array. Up to these sizes it is faster anyway:
 # along rows, and down columns.
-_SMALL, _FITS_CACHE = 2**16, 2**21
+_SMALL, _FITS_CACHE = 2**14, 2**21
 
 
 def usable(x: jax.Array) -> jax.Array:
