@@ -29,11 +29,11 @@ def for_blocks(preset: str) -> qjax.Recipe:
     return recipe.model_copy(update={"rules": rules})
 
 
-def bits_per_weight(model: LanguageModel) -> float:
+def bits_per_weight(model: LanguageModel) -> str:
+    """Of the packed weights, if it has any."""
     packed = [x for x in jax.tree.leaves(nnx.state(model), is_packed) if is_packed(x)]
-    return (
-        8 * sum(x.nbytes for x in packed) / sum(np.prod(x.shape) for x in packed) if packed else 32
-    )
+    count = sum(x.size for x in packed)
+    return f"{8 * sum(x.nbytes for x in packed) / count:.2f}" if count else ""
 
 
 @nnx.jit
@@ -86,7 +86,7 @@ def main() -> None:
         error = rise.std(ddof=1) / np.sqrt(len(rise))  # Of the mean over the windows.
         print(
             f"{name:9}{np.exp(losses.mean()):11.2f}{np.expm1(rise.mean()):+9.2%} ± {error:5.2%}"
-            f"{divergences.mean():8.4f}{bits_per_weight(own):7.2f}"
+            f"{divergences.mean():8.4f}{bits_per_weight(own):>7}"
             f"{times[name][0]:6.0f}{times[name][1]:7.0f}"
         )
 
