@@ -10,7 +10,7 @@ import json
 import pathlib
 import tempfile
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,9 +22,25 @@ from benchmarks import low_bit_training as training
 from examples.datasets import fashion_mnist
 
 NETWORKS = {"plain": training.PlainCnn, "mobile": training.MobileCnn}
-TOOLS = ("qjax", "Qwix")
 STEPS, RATE, FROZEN = 400, 1e-3, 0.3
 TRAINING_IMAGES = 50_000  # The rest of the training set served to choose qjax's defaults.
+
+
+class Run(NamedTuple):
+    tool: str  # "float", "qjax" or "Qwix"
+    bits: int = 4
+    distilled: bool = False
+    unfitted: bool = False
+    untrained: bool = False
+    unfrozen: bool = False  # Whether batch norms stay live to the end.
+
+    @property
+    def title(self) -> str:
+        name = self.tool + f" W{self.bits}A{self.bits}" * (self.tool != "float")
+        return ", ".join([name, *itertools.compress(self._fields[2:], self[2:])])
+
+
+Rows = dict[tuple[str, Run], np.ndarray]  # By network and run.
 
 
 class Study:
@@ -48,7 +64,7 @@ class Study:
         return model
 
     def row(self, network: str, title: str, run: Callable[[Any, int], Any]) -> np.ndarray:
-        """Prints and returns the means of the accuracy and the bytes that `run` gives."""
+        """The accuracy and the bytes that `run` gives for each seed. It prints them too."""
         results = []
         for seed in self.seeds:
             if not (file := self.cache / f"{network} {title} {seed}.json").exists():
@@ -57,22 +73,26 @@ class Study:
         mean, size = np.mean(results, 0)
         each = " ".join(f"{accuracy:.2f}" for accuracy, _ in results)
         sized = f", {size:,.0f} bytes" if size else ""
-        print(f"  {network:7}{title:22}{mean:.2f}% ({each}){sized}", flush=True)
-        return np.array([mean, size])
+        print(f"  {network:7}{title:36}{mean:.2f}% ({each}){sized}", flush=True)
+        return np.array(results)
 
-    def tuned(self, tool: str, bits: int, distil: bool, model: Any, seed: int) -> tuple[float, int]:
-        data, format = self.train, {"format": f"int{bits}", "learned": True}
-        if distil:
+    def tuned(self, network: str, run: Run) -> np.ndarray:
+        return self.row(network, run.title, functools.partial(self._tuned, run))
+
+    def _tuned(self, run: Run, model: Any, seed: int) -> tuple[float, int]:
+        data, format = self.train, {"format": f"int{run.bits}", "learned": True}
+        if run.distilled:
             if not (file := self.cache / f"{type(model).__name__}{seed} logits.npy").exists():
                 np.save(file, training.predict(model, data[0]))
             data = *data, np.load(file)
-        if tool == "Qwix":
-            model = training.with_qwix(model, bits, self.samples[0])
-        if tool == "qjax":
+        if run.tool == "Qwix":
+            model = training.with_qwix(model, run.bits, self.samples[0])
+        if run.tool == "qjax":
             recipe = qjax.Recipe(rules=[{"weights": format, "activations": format}])
-            model = self.calibrated(model, recipe)
-        training.train(model, data, STEPS, RATE, 100 + seed, FROZEN)
-        if tool != "qjax":
+            model = self.calibrated(model, recipe, fit=not run.unfitted)
+        if not run.untrained:
+            training.train(model, data, STEPS, RATE, 100 + seed, 0 if run.unfrozen else FROZEN)
+        if run.tool != "qjax":
             return training.accuracy(model, self.test), 0
         converted = qjax.convert(model)
         return training.accuracy(converted, self.test), qjax.report(converted).bytes_after
@@ -87,26 +107,45 @@ class Study:
             size = qjax.report(wrapped, self.samples[0]).bytes_after
         return training.accuracy(wrapped, self.test), size
 
-    def calibrated(self, model: Any, recipe: qjax.Recipe) -> Any:
+    def calibrated(self, model: Any, recipe: qjax.Recipe, fit: bool = False) -> Any:
         wrapped = qjax.wrap(model, recipe, self.samples[0])
-        qjax.calibrate(wrapped, self.samples, progress=False)
+        qjax.calibrate(wrapped, self.samples, progress=False, fit_weights=fit)
         return wrapped
 
 
-def tuned(study: Study, network: str, tool: str, bits: int, distil: bool) -> np.ndarray:
-    title = tool + f" W{bits}A{bits}" * (tool != "float") + ", distilled" * distil
-    return study.row(network, title, functools.partial(study.tuned, tool, bits, distil))
-
-
-def widths(study: Study, networks: Sequence[str], every: Sequence[int]) -> dict[Any, np.ndarray]:
-    rows = {(net, "float", 32): tuned(study, net, "float", 32, False) for net in networks}
-    for bits, net in itertools.product(every, networks):
-        for tool in TOOLS:
-            rows[net, tool, bits] = tuned(study, net, tool, bits, distil=tool == "qjax")
-        own, peer = (rows[net, "float", 32][0] - rows[net, tool, bits][0] for tool in TOOLS)
-        goal = f", goal half {'met' if own <= peer / 2 else 'MISSED'}" if bits == 4 else ""
-        print(f"    qjax loses {own:.2f} points and Qwix {peer:.2f}{goal}")
+def compare(study: Study, network: str, own: Run, peer: Run) -> Rows:
+    rows = {(network, run): study.tuned(network, run) for run in (Run("float"), own, peer)}
+    exact, first, second = (row[:, 0] for row in rows.values())
+    verdict = "met" if (exact - first).mean() <= (exact - second).mean() / 2 else "MISSED"
+    print(
+        f"    qjax loses {paired(exact, first)} points and Qwix {paired(exact, second)};",
+        f"qjax leads by {paired(first, second)}" + f"; goal half {verdict}" * (own.bits == 4),
+    )
     return rows
+
+
+def paired(first: np.ndarray, second: np.ndarray) -> str:
+    """The mean difference over the seeds, and its standard error."""
+    gaps = first - second
+    return f"{gaps.mean():.2f} +- {gaps.std(ddof=1) / len(gaps) ** 0.5:.2f}"
+
+
+def widths(study: Study, networks: Sequence[str], every: Sequence[int]) -> Rows:
+    rows: Rows = {}
+    for bits, network in itertools.product(every, networks):
+        rows |= compare(study, network, Run("qjax", bits, distilled=True), Run("Qwix", bits))
+    return rows
+
+
+def parts(study: Study) -> None:
+    """What each part of the method gives at W4A4."""
+    for network, both in itertools.product(NETWORKS, (True, False)):
+        compare(study, network, Run("qjax", distilled=both), Run("Qwix", distilled=both))
+    for network in NETWORKS:
+        study.tuned(network, Run("qjax", untrained=True))
+        study.tuned(network, Run("qjax", unfitted=True, untrained=True))
+        study.tuned(network, Run("qjax", distilled=True, unfitted=True))
+        study.tuned(network, Run("qjax", distilled=True, unfrozen=True))
 
 
 def mixed(study: Study) -> None:
@@ -119,17 +158,18 @@ def mixed(study: Study) -> None:
             study.row("plain", f"{target} {title}", functools.partial(study.untrained, recipe, mix))
 
 
-def plot(rows: dict[Any, np.ndarray], file: pathlib.Path) -> None:
+def plot(rows: Rows, file: pathlib.Path) -> None:
     import matplotlib.pyplot as plt
 
-    networks, every = ([*dict.fromkeys(key[i] for key in rows)] for i in (0, 2))
+    means = {(net, run.tool, run.bits): row.mean(0) for (net, run), row in rows.items()}
+    networks, every = ([*dict.fromkeys(key[i] for key in means)] for i in (0, 2))
     figure, panels = plt.subplots(1, len(networks), figsize=(9, 3.6), layout="constrained")
     for net, panel in zip(networks, np.ravel(panels), strict=True):
-        sizes = [rows[net, "qjax", bits][1] / 1000 for bits in every[1:]]
-        panel.axhline(rows[net, "float", 32][0], color="gray", linestyle=":", label="float")
-        for tool in TOOLS:
-            panel.plot(sizes, [rows[net, tool, bits][0] for bits in every[1:]], "o-", label=tool)
-        labels = [f"{size:.1f}\nW{b}A{b}" for size, b in zip(sizes, every[1:], strict=True)]
+        sizes = [means[net, "qjax", bits][1] / 1000 for bits in every]
+        panel.axhline(means[net, "float", 4][0], color="gray", linestyle=":", label="float")
+        for tool in ("qjax", "Qwix"):
+            panel.plot(sizes, [means[net, tool, bits][0] for bits in every], "o-", label=tool)
+        labels = [f"{size:.1f}\nW{b}A{b}" for size, b in zip(sizes, every, strict=True)]
         panel.set_xticks(sizes, labels)
         panel.set(title=f"{net} CNN", xlabel="packed size, kB", ylabel="test accuracy, %")
         panel.grid(alpha=0.3)
@@ -153,9 +193,8 @@ def main() -> None:
         if given.plot:
             plot(rows, given.plot)
         if not given.quick:
+            parts(study)
             mixed(study)
-            for net, tool in itertools.product(NETWORKS, TOOLS):  # What distillation itself gives.
-                tuned(study, net, tool, 4, distil=tool != "qjax")
 
 
 if __name__ == "__main__":
