@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qjax.integer import ops, simulation
+from qjax.integer import derivation, ops
 from qjax.integer.expansion import expand
 from qjax.integer.graph import Graph, Node, Quantization, Shape
+from qjax.integer.learned import Ranges
 from qjax.integer.lifting import Lifted
 from qjax.integer.simplification import simplify
 from qjax.numerics.exact import TINY
@@ -22,15 +23,15 @@ def convert(
     example: Lifted,
     lift: Callable[[Sequence[Shape]], Lifted],
     state: Sequence[jax.Array],
-    ranges: simulation.Ranges,
+    ranges: Ranges,
 ) -> tuple[Graph, Quantization]:
     """`lift` lifts the model for inputs of other shapes than the example's."""
     lifted, graph = _lift_for_any_batch(example, lift)
 
     @jax.jit
-    def derive(state: Sequence[jax.Array], ranges: simulation.Ranges) -> tuple[Quantization, dict]:
-        params, numbers = simulation.derive(lifted, state, ranges)
-        return numbers, simulation.soundness(params, lifted.learned.stretches(state))
+    def derive(state: Sequence[jax.Array], ranges: Ranges) -> tuple[Quantization, dict]:
+        params, numbers = derivation.derive(lifted, state, ranges)
+        return numbers, derivation.soundness(params, lifted.learned.stretches(state))
 
     numbers, finite = jax.device_get(derive(state, ranges))
     if unsound := [node.name for node in graph.nodes if not finite.get(node.name, True)]:

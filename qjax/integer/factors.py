@@ -6,7 +6,6 @@ from 1/2 up, so there any fraction with an odd divisor is portable too: it makes
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from qjax.integer import portable
 from qjax.numerics.exact import divide
@@ -25,11 +24,7 @@ def choose(
     limit = jnp.minimum(wanted, bound)
     divisor = portable.FOR_WEIGHTS.at_most(limit)
     if may_clip:
-        every = portable.FOR_WEIGHTS.all
-        following = np.append(every, every[-1])[
-            np.searchsorted(every, np.arange(0, every[-1] + 1, 2), "right")
-        ]
-        finer = jnp.take(following.astype(np.int32), divisor // 2, mode="clip")
+        finer = portable.FOR_WEIGHTS.after(divisor)
         nearer = fence(limit * limit) > (divisor * finer).astype(jnp.float32)
         divisor = jnp.where(nearer & (finer.astype(jnp.float32) <= bound), finer, divisor)
     if max_factor < 1:

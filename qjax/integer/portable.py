@@ -44,6 +44,12 @@ class Divisors:
         half = jnp.clip(limit * 0.5, 1, len(self._by_half)).astype(jnp.int32)
         return jnp.take(self._by_half, half - 1, mode="clip")
 
+    def after(self, divisor: jax.Array) -> jax.Array:
+        """The next portable n, or the last."""
+        following = np.zeros_like(self._by_half)
+        following[self.all // 2 - 1] = np.append(self.all[1:], self.all[-1])
+        return jnp.take(following, divisor // 2 - 1, mode="clip")
+
 
 # Weight scales are worked out in float64 and rounded once; a runtime adds two roundings.
 FOR_WEIGHTS = Divisors(nudge=2.0**-22, slack=3)

@@ -2,7 +2,7 @@
 float meaning. What train mode adds, such as live batch norm, runs as the user wrote it."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,59 +10,17 @@ import jax.numpy as jnp
 from jax import lax
 
 from qjax.integer import learning, ops
+from qjax.integer.derivation import derive, evaluate_params, soundness
 from qjax.integer.graph import Node, Quantization
 from qjax.integer.grid import Grid
 from qjax.integer.learned import Ranges, weights_key
 from qjax.integer.lifting import Lifted
-from qjax.integer.scales import choose_grids
 from qjax.integer.schedule import Step
 from qjax.integer.signals import Signal, on_grid, or_nan
-from qjax.kernels.sharding import gathered
 from qjax.numerics import ranges
 from qjax.numerics.exact import straight_through
-from qjax.tracing.constants import RepeatableEvaluator
 from qjax.tracing.pointwise import cast
 from qjax.tracing.program import Evaluator, Program, Value
-
-
-def evaluate_params(lifted: Lifted, state: Sequence[jax.Array]) -> dict[str, ops.Params]:
-    # The barrier keeps XLA from folding constant state by other rules than traced state.
-    resolve = RepeatableEvaluator(
-        (value, lax.optimization_barrier(x) if jnp.issubdtype(x.dtype, jnp.floating) else x)
-        for value, x in zip(lifted.program.state, state, strict=False)
-    )
-    return jax.tree.map(gathered, {name: make(resolve) for name, make in lifted.params.items()})
-
-
-def grids_for(lifted: Lifted, params: Mapping[str, ops.Params], known: Ranges) -> dict[str, Grid]:
-    spans = {name: known[name] for name in lifted.graph.range_names}
-    spans |= dict.fromkeys(lifted.flags, jnp.arange(2.0))  # Calibration may have seen only one.
-    for node in lifted.graph.nodes:
-        if (span := node.op.span(params.get(node.name, {}))) is not None:
-            spans[node.name] = span
-    return choose_grids(lifted.graph, spans)
-
-
-def derive(
-    lifted: Lifted, state: Sequence[jax.Array], known: Ranges
-) -> tuple[dict[str, ops.Params], Quantization]:
-    """The params, and all grids and integer constants. Training and conversion get theirs here."""
-    params, known = lifted.learned.apply(state, evaluate_params(lifted, state), known)
-    frozen, known = lax.stop_gradient((params, known))
-    bare = Quantization(grids_for(lifted, frozen, known), {})
-    constants = {
-        node.name: _derive(node.op, frozen.get(node.name, {}), bare.site(node))
-        for node in lifted.graph.nodes
-    }
-    return params, Quantization(bare.grids, constants)
-
-
-def soundness(params: Mapping[str, ops.Params], stretches: Ranges) -> dict[str, jax.Array]:
-    """By node, whether its params and its learned step size can be used."""
-    return {
-        name: _are_sound({**params.get(name, {}), "output": stretches.get(name)})
-        for name in (*params, *stretches)
-    }
 
 
 class Simulation:
@@ -178,11 +136,6 @@ class Simulation:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _derive(op: ops.Op, params: ops.Params, site: ops.Site) -> ops.Constants:
-    return op.derive(params, site)
-
-
-@functools.partial(jax.jit, static_argnums=0)
 def _simulate(
     op: ops.Op,
     params: ops.Params,
@@ -200,15 +153,6 @@ def _simulate(
 @functools.partial(jax.jit, static_argnums=0)
 def _unfolded(op: ops.Weighted, params: ops.Params, site: ops.Site, x: Signal) -> jax.Array:
     return op.unfolded(params, site, x)
-
-
-@jax.jit
-def _are_sound(params: ops.Params) -> jax.Array:
-    """Whether all params are finite. Those of a table may be infinite, as a clip's bound is."""
-    arrays = jax.tree.leaves(lax.stop_gradient(params))
-    if "function" in params:
-        return ~jnp.any(jnp.array([jnp.isnan(x).any() for x in arrays], bool))
-    return jnp.isfinite(sum(map(jnp.sum, arrays)))
 
 
 @jax.jit

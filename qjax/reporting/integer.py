@@ -11,12 +11,12 @@ import jax.numpy as jnp
 
 from qjax import files
 from qjax.integer import ops
+from qjax.integer.derivation import derive
 from qjax.integer.graph import Graph, Node
 from qjax.integer.grid import Grid, activation_spec
 from qjax.integer.lifting import Lifted
 from qjax.integer.model import IntegerModel
 from qjax.integer.ops.base import along_channels
-from qjax.integer.simulation import derive
 from qjax.numerics import Spec
 from qjax.reporting.records import Findings, Layer, Tensor
 from qjax.reporting.sizes import Parameters, array_bytes, scale_bits

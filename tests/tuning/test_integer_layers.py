@@ -51,16 +51,12 @@ def call(model, x):
     return nnx.clone(model)(x)
 
 
-def test_fitting_halves_the_error_and_its_codes_are_those_that_ship():
+def test_fitting_halves_the_error_on_new_data():
     model, x, held_out = separable(), images(128, 0), images(128, 1)
     wrapped = calibrated(model, x, recipe="w4a4")
     before = relative_error(wrapped(held_out), call(model, held_out))
     qjax.calibrate(wrapped, [x], fit_weights=True)
     assert relative_error(wrapped(held_out), call(model, held_out)) < before / 2
-    converted = qjax.convert(wrapped)
-    np.testing.assert_array_equal(converted(held_out), wrapped(held_out))
-    shipped = converted.constants["depth:weights"] * converted.constants["depth:weight_scale"][None]
-    np.testing.assert_allclose(shipped, wrapped.depth.kernel[...], rtol=1e-4, atol=1e-6)
     np.testing.assert_array_equal(wrapped.norm.var[...], model.norm.var[...])
 
 
@@ -108,15 +104,14 @@ def test_a_function_keeps_the_weights_that_it_shares_or_switches_off():
     assert 0 < relative_error(fitted["turned"], params["turned"]) < 0.5
 
 
-def test_linen_fits_too_and_other_recipes_are_refused():
-    model, x = nn.Dense(4), normal(64, 4)
-    variables = {"params": {"kernel": normal(4, 4), "bias": normal(4)}}
+def test_linen_ships_the_fitted_codes_and_other_recipes_are_refused():
+    model, x = nn.Dense(64), normal(64, 4)
+    variables = {"params": {"kernel": normal(4, 64), "bias": normal(64)}}
     wrapped = qjax.linen.wrap(model, "w4a4", x)
     fitted = qjax.linen.calibrate(wrapped, variables, [x], fit_weights=True)
-    codes = np.asarray(fitted["params"]["kernel"]) * 7
-    codes /= np.asarray(next(r for r in fitted["qjax"]["ranges"].values() if r.ndim == 2))[
-        None, :, 1
-    ]
-    np.testing.assert_allclose(codes, np.rint(codes), atol=1e-3)
+    constants = qjax.linen.convert(wrapped, fitted).constants
+    shipped = {key.rpartition(":")[2]: array for key, array in constants.items()}
+    weights = shipped["weights"] * shipped["weight_scale"][None]
+    np.testing.assert_allclose(weights, fitted["params"]["kernel"], rtol=1e-4, atol=1e-6)
     with pytest.raises(ValueError, match="learned: true"):
         qjax.linen.calibrate(qjax.linen.wrap(model, "int8", x), variables, [x], fit_weights=True)

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qjax.integer import learning, ops, simulation
+from qjax.integer import derivation, learning, ops
 from qjax.integer.graph import Node
 from qjax.integer.lifting import Lifted
 from qjax.tuning.integer.editing import Editor
@@ -80,7 +80,7 @@ def _samples(
     lifted: Lifted, count: int, state: Sequence[Any], inputs: Sequence[Any]
 ) -> dict[str, jax.Array]:
     """[channel, value] at the end of each path that keeps channels apart, by its first layer."""
-    params, tensors = simulation.evaluate_params(lifted, state), real_inputs(lifted, inputs)
+    params, tensors = derivation.evaluate_params(lifted, state), real_inputs(lifted, inputs)
     for node in lifted.graph.nodes:
         reals = [tensors[name] for name in node.inputs]
         tensors[node.name] = node.op.real(params.get(node.name, {}), *reals)

@@ -18,11 +18,10 @@ from qjax.integer.signals import Signal
 
 MAX_TERMS = 2**13  # The covariance of a layer's inputs has the square of this many numbers.
 # What the top code is tried at, as shares of a channel's largest weight.
-_SHARES = np.float32([1.18, 1.09, 1, 0.93, 0.86, 0.8, 0.74, 0.67])
+_SHARES = np.array([1.18, 1.09, 1, 0.93, 0.86, 0.8, 0.74, 0.67], np.float32)
 _DAMPING = 0.01
+_ROWS = 2**12  # As many are in float64 at once.
 _PANEL = 32  # Inputs whose errors are passed on in one matmul.
-# A limit this much under the top code's weight gives the same factor, whichever way floats round.
-_JUST_UNDER = 1 - 2.0**-16
 
 
 class Fit(NamedTuple):
@@ -56,16 +55,18 @@ def fit(
         rate = np.abs(np.asarray(_rate(op, params | given, site), float))
         return 1 / np.maximum(rate, 1e-30).reshape(limit.shape)
 
+    # A limit just under the top code's weight gives the same factor, whichever way floats round.
+    reach = top * (1 - 2.0**-16)
     least, weights, limit = np.full_like(largest, np.inf), original, largest
     for share in _SHARES:
         steps = steps_for(best * max(share, 1), largest * share)
-        rounded, its_limit = rounder(best / steps) * steps, steps * top * _JUST_UNDER
+        rounded = rounder(best / steps) * steps
         # A channel that has not used its top code may ship with another factor.
-        steps = steps_for(rounded, its_limit)
-        missed = np.rint(rounded / steps).clip(-top, top) * steps - best
-        error = (missed * (covariance @ missed)).sum(1, keepdims=True)
+        steps = steps_for(rounded, steps * reach)
+        rounded = np.rint(rounded / steps).clip(-top, top) * steps
+        error = ((rounded - best) * (covariance @ (rounded - best))).sum(1, keepdims=True)
         weights = np.where(error < least, rounded, weights)
-        limit, least = np.where(error < least, its_limit, limit), np.minimum(error, least)
+        limit, least = np.where(error < least, steps * reach, limit), np.minimum(error, least)
 
     # Behind a gain near zero the codes are zeros too. Such weights stay, or they could not learn.
     is_alive = largest * 4 > limit
@@ -108,10 +109,12 @@ def _moments(
     sums: list[np.ndarray] = [np.zeros(())] * 5
     for real, codes in inputs:
         exact, centred = jax.device_get(_rows(op, len(weights), real, codes, grid.zero_point))
-        x = centred * float(grid.scale)
-        error, turned = (exact - x) @ weights, x.swapaxes(1, 2)
-        totals = x.sum(1, keepdims=True), error.sum(1, keepdims=True), turned @ x, turned @ error
-        sums = [old + new for old, new in zip(sums, (x.shape[1], *totals), strict=True)]
+        for start in range(0, exact.shape[1], _ROWS):
+            x = centred[:, start : start + _ROWS] * float(grid.scale)
+            error, turned = (exact[:, start : start + _ROWS] - x) @ weights, x.swapaxes(1, 2)
+            firsts = x.shape[1], x.sum(1, keepdims=True), error.sum(1, keepdims=True)
+            more = *firsts, turned @ x, turned @ error
+            sums = [old + new for old, new in zip(sums, more, strict=True)]
     return sums[0], *(total / sums[0] for total in sums[1:])
 
 

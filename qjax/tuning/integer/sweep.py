@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qjax.integer import ops, simulation
+from qjax.integer import derivation, ops
 from qjax.integer.graph import Node, Quantization
 from qjax.integer.grid import Grid
 from qjax.integer.learned import Ranges, weights_key
@@ -66,8 +66,8 @@ def _with_limit(params: ops.Params, limit: np.ndarray) -> ops.Params:
 
 def _params_and_grids(lifted: Lifted, state: Sequence[Any], known: Ranges) -> tuple[Any, Any]:
     def both(state: Sequence[Any], known: Ranges) -> tuple[Any, Any]:
-        params = simulation.evaluate_params(lifted, state)
-        return params, simulation.grids_for(lifted, params, known)
+        params = derivation.evaluate_params(lifted, state)
+        return params, derivation.grids_for(lifted, params, known)
 
     return jax.jit(both)(state, known)
 
