@@ -34,7 +34,7 @@ def test_ties_round_alike_in_training_and_in_the_file(tmp_path):
     wrapped = calibrated(
         Net(lambda m, x: x[..., None]), np.float32([[-129, 0, 126]]), recipe=frozen
     )
-    qjax.export(qjax.convert(wrapped), path := tmp_path / "model.safetensors")
+    qjax.export(qjax.convert(wrapped), path := tmp_path / "model.tflite")
     loaded = qjax.load(path)
     assert loaded.run(loaded.quantize_inputs(ties)).ravel().tolist() == [1, 3, 3]
     for set_mode in (wrapped.eval, wrapped.train):

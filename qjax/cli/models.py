@@ -79,7 +79,7 @@ def verify(
     for runtime in runtimes.ALL:
         if not runtime.is_installed():
             print(f"{runtime.name} is not installed: {runtime.how_to_install}")
-    raise typer.Exit(int(not results or any(r.differing or r.error for r in results)))
+    raise typer.Exit(int(not (results and all(r.agrees for r in results))))
 
 
 def _read_inputs(model: IntegerModel, paths: Sequence[pathlib.Path]) -> list[np.ndarray]:
