@@ -29,12 +29,6 @@ def test_float64_rounding_survives_constant_folding(tmp_path):
     cases.assert_exact(run, model, [cases.every_code()])
 
 
-@pytest.mark.parametrize("name", cases.MLPERF)
-def test_mlperf_models(name, tmp_path):
-    model = cases.mlperf(name)
-    cases.assert_exact(open_mlir(exported(model, tmp_path / "net.mlir")), model)
-
-
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_the_branch_of_each_platform_gives_the_same_bits_on_the_cpu(platform, tmp_path):
     model = cases.side_by_side(

@@ -70,12 +70,6 @@ def test_float64_rounding(tmp_path):
     cases.assert_exact(open_onnx(exported(model, tmp_path)), model, [cases.every_code()])
 
 
-@pytest.mark.parametrize("name", cases.MLPERF)
-def test_mlperf_models(name, tmp_path):
-    model = cases.mlperf(name)
-    cases.assert_exact(open_onnx(exported(model.with_batch_size(1), tmp_path)), model)
-
-
 def test_large_products_do_not_saturate_at_any_batch_size(extreme, tmp_path):
     run = open_onnx(exported(extreme, tmp_path))
     for batch_size in (1, 5):

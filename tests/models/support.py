@@ -104,8 +104,8 @@ def assert_ships(model, folder, *inputs, tolerance=0.05, **options):
     model.eval()
     wrapped = calibrated(model, *inputs, **options)
     expected = jax.jit(lambda model, *inputs: model(*inputs))(model, *inputs)
-    for pair in zip(jax.tree.leaves(wrapped(*inputs)), jax.tree.leaves(expected), strict=True):
-        assert relative_error(*pair) < tolerance
+    errors = jax.tree.map(relative_error, wrapped(*inputs), expected)
+    assert all(error < tolerance for error in jax.tree.leaves(errors)), errors
     return assert_same_bits(wrapped, folder, *inputs)
 
 

@@ -20,9 +20,15 @@ def norm(channels=8, **options):
     return nnx.BatchNorm(channels, rngs=nnx.Rngs(2), **options)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
+def assert_all_ship(branches, folder, x, tolerance, **layers):
+    """One model with an input and an output for each branch, since compiling takes the time."""
+    model = Net(lambda m, xs: {name: branches[name](m, xs[name]) for name in xs}, **layers)
+    return assert_ships(shaken(model), folder, dict.fromkeys(branches, x), tolerance=tolerance)
+
+
+@pytest.mark.parametrize("x", [IMAGES, SIGNALS], ids=["2-D", "1-D"])
+def test_convolutions(x, tmp_path):
+    settings = [
         {"strides": 2},
         {"size": (2, 4), "strides": (1, 3), "padding": "VALID", "use_bias": False},
         {"kernel_dilation": (2, 3), "strides": 2, "padding": [(3, 0), (1, 4)]},
@@ -34,12 +40,10 @@ def norm(channels=8, **options):
         {"feature_group_count": 2, "outputs": 6},
         {"size": (4,), "padding": "CAUSAL", "kernel_dilation": 2},
         {"size": (3,), "strides": 2, "feature_group_count": 8},
-    ],
-    ids=str,
-)
-def test_convolutions(options, tmp_path):
-    x = SIGNALS if len(options.get("size", (3, 3))) == 1 else IMAGES
-    assert_ships(shaken(conv(**options)), tmp_path, x, tolerance=0.02)
+    ]
+    convs = {str(s): conv(**s) for s in settings if len(s.get("size", (3, 3))) == x.ndim - 2}
+    branches = {name: lambda m, x, name=name: m.convs[name](x) for name in convs}
+    assert_all_ship(branches, tmp_path, x, 0.02, convs=nnx.Dict(convs))
 
 
 @pytest.mark.parametrize(
@@ -83,25 +87,22 @@ def test_matmuls_however_written(forward, shape, tmp_path):
     assert_ships(model, tmp_path, SIGNALS, tolerance=0.02)
 
 
-@pytest.mark.parametrize(
-    "activation",
-    [
+def test_clamps_fuse_however_written(tmp_path):
+    clamps = [
         nnx.relu,
         nnx.relu6,
         nnx.hard_tanh,
         lambda x: jnp.where(x > 0, x, 0),
         lambda x: 0.5 * (x + jnp.abs(x)),
         lambda x: jnp.clip(x, -0.3, 0.8),
-    ],
-)
-def test_clamps_fuse_however_written(activation, tmp_path):
-    model = shaken(nnx.Sequential(conv(), norm(), activation))
-    assert op_names(assert_ships(model, tmp_path, 3 * IMAGES)) == ["Conv"]
+    ]
+    branches = {str(i): lambda m, x, f=f: f(m.norm(m.conv(x))) for i, f in enumerate(clamps)}
+    converted = assert_all_ship(branches, tmp_path, 3 * IMAGES, 0.05, conv=conv(), norm=norm())
+    assert op_names(converted) == ["Conv"] * len(clamps)
 
 
-@pytest.mark.parametrize(
-    "activation",
-    [
+def test_any_elementwise_function_is_one_table(tmp_path):
+    functions = [
         nnx.gelu,
         nnx.silu,
         jax.nn.mish,
@@ -109,12 +110,11 @@ def test_clamps_fuse_however_written(activation, tmp_path):
         nnx.elu,
         lambda x: jnp.where(x > 0.3, x, 0),
         lambda x: x + jnp.sin(3 * x) ** 2,
-        nnx.PReLU(0.2),
-    ],
-)
-def test_any_elementwise_function_is_one_table(activation, tmp_path):
-    model = shaken(nnx.Sequential(conv(), activation))
-    assert op_names(assert_ships(model, tmp_path, IMAGES, tolerance=0.08)) == ["Conv", "Table"]
+    ]
+    branches = {str(i): lambda m, x, f=f: f(m.conv(x)) for i, f in enumerate(functions)}
+    branches["learned"] = lambda m, x: m.prelu(m.conv(x))
+    converted = assert_all_ship(branches, tmp_path, IMAGES, 0.08, conv=conv(), prelu=nnx.PReLU(0.2))
+    assert sorted(op_names(converted)) == ["Conv"] * len(branches) + ["Table"] * len(branches)
 
 
 MOVES_AND_POOLS = {
@@ -145,9 +145,9 @@ MOVES_AND_POOLS = {
 }
 
 
-@pytest.mark.parametrize("name", MOVES_AND_POOLS)
-def test_moves_and_pools(name, tmp_path):
-    assert_ships(nnx.Sequential(MOVES_AND_POOLS[name]), tmp_path, IMAGES, tolerance=0.02)
+def test_moves_and_pools(tmp_path):
+    branches = {name: lambda m, x, f=f: f(x) for name, f in MOVES_AND_POOLS.items()}
+    assert assert_all_ship(branches, tmp_path, IMAGES, 0.02).graph.any_batch
 
 
 def test_large_windows_keep_their_gain(tmp_path):
@@ -172,10 +172,9 @@ JOINS = {
 }
 
 
-@pytest.mark.parametrize("name", JOINS)
-def test_joins(name, tmp_path):
-    model = shaken(Net(JOINS[name], a=conv(), b=conv(size=(1, 1)), norm=norm()))
-    assert_ships(model, tmp_path, IMAGES)
+def test_joins(tmp_path):
+    layers = {"a": conv(), "b": conv(size=(1, 1)), "norm": norm()}
+    assert assert_all_ship(JOINS, tmp_path, IMAGES, 0.05, **layers).graph.any_batch
 
 
 def test_several_inputs_and_outputs(tmp_path):

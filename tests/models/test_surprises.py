@@ -9,6 +9,7 @@ from flax import errors, nnx
 import qjax
 from tests.models.support import Net, assert_ships, calibrated, normal, relative_error
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 X, IMAGES = normal(8, 6), normal(2, 5, 6, 3)
 
 
