@@ -19,6 +19,7 @@ from qjax.integer.signals import Signal
 MAX_TERMS = 2**13  # The covariance of a layer's inputs has the square of this many numbers.
 # What the top code is tried at, as shares of a channel's largest weight.
 _SHARES = np.array([1.18, 1.09, 1, 0.93, 0.86, 0.8, 0.74, 0.67], np.float32)
+_TERNARY_SHARES = np.geomspace(1, 0.24, 8, dtype=np.float32)
 _DAMPING = 0.01
 _ROWS = 2**12  # As many are in float64 at once.
 _PANEL = 32  # Inputs whose errors are passed on in one matmul.
@@ -58,7 +59,7 @@ def fit(
     # A limit just under the top code's weight gives the same factor, whichever way floats round.
     reach = top * (1 - 2.0**-16)
     least, weights, limit = np.full_like(largest, np.inf), original, largest
-    for share in _SHARES:
+    for share in _SHARES if top > 1 else _TERNARY_SHARES:
         steps = steps_for(best * max(share, 1), largest * share)
         rounded = rounder(best / steps) * steps
         # A channel that has not used its top code may ship with another factor.
