@@ -115,6 +115,8 @@ def gradients(model: nn.Module, x: jax.Array) -> Call:
         y, state = model.apply(variables | state, x, mutable=list(state))
         return jnp.square(y.astype(jnp.float32)).mean(), state
 
+    if state:  # A first step, whose history is empty, takes longer.
+        state = jax.jit(loss)(variables, x[:16], state)[1]
     return Call(jax.grad(loss, (0, 1), has_aux=True), (variables, x, state), options=WITHOUT_TRITON)
 
 
