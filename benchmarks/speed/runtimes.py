@@ -1,4 +1,4 @@
-"""Exported files in outside runtimes, for one input on one thread."""
+"""Exported files in outside runtimes, on one thread."""
 
 import functools
 import os
@@ -17,7 +17,7 @@ from onnxruntime.quantization import QuantType, quantize_static
 
 import qjax
 from benchmarks.speed import models
-from benchmarks.speed.feature import Call, Feature, normal
+from benchmarks.speed.feature import Call, Feature, normal, sizes
 from examples.demo import ResidualCnn
 from examples.resnet18 import ResNet18
 from qjax.files.onnx.builder import Builder
@@ -50,16 +50,16 @@ def in_float32(model: IntegerModel) -> onnx.ModelProto:
         values[node.name] = add("Relu", y) if getattr(op, "bounds", [None])[0] == 0 else y
     graph, kind = add.model.graph, onnx.TensorProto.FLOAT
     graph.name = "float32"
-    graph.input.append(helper.make_tensor_value_info("input_0", kind, port.shape))
-    graph.output.append(helper.make_tensor_value_info(y, kind, model.graph.outputs[0].shape))
+    graph.input.append(helper.make_tensor_value_info("input_0", kind, [None, *port.shape[1:]]))
+    graph.output.append(helper.make_tensor_value_info(y, kind, [None, None]))
     return add.model
 
 
-def in_onnx_runtime(side: int) -> dict[str, Call]:
+def in_onnx_runtime(batch: int, side: int) -> dict[str, Call]:
     """Beside the QDQ form of its own quantizer. Unless exact, that saturates without VNNI."""
     model, x = (
         models.converted(ResNet18, "int8", side, side, 3)[1],
-        np.asarray(normal(1, side, side, 3)),
+        np.asarray(normal(batch, side, side, 3)),
     )
 
     def session(path: pathlib.Path, x: np.ndarray, exact: bool = False) -> Call:
@@ -130,8 +130,8 @@ FEATURES = [
     Feature(
         "ONNX Runtime",
         in_onnx_runtime,
-        "ResNet-18, {0}x{0}",
-        {"small": (32,), "odd": (97,), "large": (224,), "tenfold": (704,)},
+        "ResNet-18, {0}x{1}x{1}",
+        sizes((1, 32), (1, 97), (1, 224)),
     ),
     Feature(
         "C",
