@@ -9,6 +9,7 @@ import jax
 from flax import nnx
 
 from qjax.nnx.quantizer import ActivationRange, LearnedStep, QuantizerStep
+from qjax.nnx.sublayers import unguard
 from qjax.serving.weight import is_packed
 from qjax.wrapping.arguments import Signature
 from qjax.wrapping.settings import snapshot
@@ -54,6 +55,7 @@ class Capture:
         flat = list(zip(self.paths, variables, strict=True))
         model, *others = nodes = nnx.merge(self.graphdef, nnx.from_flat_state(flat))
         object.__setattr__(model, "__class__", self.float_class)
+        unguard(nodes)
         keys: Iterator[Any] = iter(state[self.tree.num_leaves :])
         given: Iterator[Any] = iter(others)
         if as_shipped:

@@ -9,7 +9,9 @@ from flax import nnx
 
 from qjax.nnx.capture import apply_changes, capture, enter_eval_mode, is_node
 from qjax.nnx.quantizer import ActivationRange
-from qjax.nnx.wrapped import become, method_names, plain_method, prepare, quantizer_of
+from qjax.nnx.subclasses import become, method_names, plain_method
+from qjax.nnx.sublayers import unguard
+from qjax.nnx.wrapped import prepare, quantizer_of
 from qjax.recipe import Recipe
 from qjax.serving.weight import PackedWeight, is_packed
 from qjax.wrapping import serving
@@ -61,6 +63,7 @@ def convert(model: Any) -> Any:
     new = dict(zip(subject.paths, subject.tree.unflatten(leaves), strict=True))
     object.__setattr__(twin, "__class__", own.setup.float_class)
     del twin.qjax
+    unguard(twin)
     return assembled(twin, lambda path, _: value_of(new[0, *path]), own.setup.recipe, ranges)
 
 

@@ -10,6 +10,7 @@ from flax import nnx
 from qjax.nnx import converted
 from qjax.nnx.capture import apply_changes, capture, enter_eval_mode, is_node
 from qjax.nnx.quantizer import Quantizer, Setup
+from qjax.nnx.sublayers import guard, unguard
 from qjax.nnx.wrapped import become_wrapped, prepare, quantizer_of
 from qjax.recipe import Recipe
 from qjax.wrapping import calibration, calls, engines, integer
@@ -48,6 +49,7 @@ def wrap(
         raise TypeError(
             "The model is wrapped already, or has an attribute named `qjax` of its own."
         )
+    unguard(model := nnx.clone(model))  # It may be a part of another wrapped model.
     recipe, batches = Recipe.load(recipe), dict(methods or {})
     if example or not batches:
         batches = {"__call__": example[0] if len(example) == 1 else example} | batches
@@ -65,6 +67,7 @@ def wrap(
     graphdef, variables = nnx.split(model)
     copy = jax.tree.map(lambda x: x.copy() if isinstance(x, jax.Array) else x, variables)
     wrapped: Any = nnx.merge(graphdef, copy)
+    guard(wrapped, (layer for engine in found for layer in engine.with_weights))
     become_wrapped(wrapped)
     wrapped.qjax = Quantizer(
         setup, shapes, calls.initial_steps(found[0].learned), _is_in_eval_mode(model)

@@ -1,22 +1,19 @@
 """The class of a wrapped model: the user's own, with each method run through quantization."""
 
-import functools
 import inspect
-import types
 from collections.abc import Callable
 from typing import Any
 
-import jax
 from flax import nnx
 
 from qjax.nnx.capture import apply_changes, capture, is_node
 from qjax.nnx.quantizer import Quantizer
+from qjax.nnx.subclasses import become, method_names, plain_method
 from qjax.wrapping import calls
 from qjax.wrapping.arguments import Arguments, Split, split
 from qjax.wrapping.engines import computes_products
 from qjax.wrapping.subject import Call, Prepared
 
-Members = Callable[[type], dict[str, Any]]  # For a float class, its subclass's methods by name.
 # Arguments by which models commonly choose eval mode, with the value that does so.
 _EVAL_OPTIONS = {
     "train": False,
@@ -43,40 +40,6 @@ def prepare(model: Any, method: str, given: Split) -> Prepared:
 
 def become_wrapped(model: nnx.Module) -> None:
     become(model, "Quantized", _wrapped_members)
-
-
-def become(model: nnx.Module, prefix: str, members: Members) -> None:
-    """Moves a float model into a subclass of its own class, which has these members."""
-    is_pytree = not jax.tree_util.all_leaves([model])
-    object.__setattr__(model, "__class__", _subclass(type(model), is_pytree, prefix, members))
-
-
-def plain_method(model: nnx.Module, float_class: type, name: str) -> Callable[..., Any]:
-    """For one with no inputs and no products, such as one that sets up a cache."""
-    return inspect.getattr_static(float_class, name).__get__(model, float_class)
-
-
-def method_names(float_class: type) -> list[str]:
-    """The methods that the user wrote, and may call from outside."""
-    return [
-        name
-        for name, member in inspect.getmembers_static(float_class, callable)
-        if (name == "__call__" or not name.startswith("_"))
-        and hasattr(member, "__get__")
-        and not isinstance(member, staticmethod | type)
-        and name != "set_view"
-        and name not in dir(nnx.Module)
-    ]
-
-
-@functools.cache
-def _subclass(float_class: type, is_pytree: bool, prefix: str, members: Members) -> type:
-    return types.new_class(
-        prefix + float_class.__name__,
-        (float_class,),
-        {"pytree": is_pytree},
-        lambda namespace: namespace.update(members(float_class), __module__=float_class.__module__),
-    )
 
 
 def _wrapped_members(float_class: type) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from jax import lax
 from qjax.errors import RecipeError
 from qjax.integer.learned import Learned
 from qjax.integer.lifting.widths import kind_of
+from qjax.integer.ops import Lookup, Weighted
 from qjax.integer.schedule import check_outputs, schedule
 from qjax.integer.simulation import Simulation
 from qjax.tracing.program import trace
@@ -41,6 +42,7 @@ class ForXla:
         self.range_shapes, self.range_kinds = self.engine.range_shapes, self.engine.range_kinds
         self.layers = {site.name: site.kind for site in self.engine.sites}
         self.quantizes = any(self.engine.roundings.values())
+        self.with_weights = {s.name for s, own in self.engine.roundings.items() if own and s.leaves}
         for site in self.engine.sites:
             if site.kind == "unreachable":
                 warnings.warn(f"{site.name!r} stays float: {site.obstacle}.", stacklevel=2)
@@ -78,6 +80,7 @@ class ForIntegers:
         self.range_kinds = dict.fromkeys(self.range_shapes, STATIC)
         self.layers = {n.name: kind_of(n.op) for n in graph.nodes if not n.op.keeps_grid}
         self.layers.setdefault("output", "output")
+        self.with_weights = {n.name for n in graph.nodes if isinstance(n.op, Weighted | Lookup)}
 
     def run(
         self,

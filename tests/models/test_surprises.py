@@ -92,9 +92,9 @@ def test_state_that_lives_on_in_eval_mode_is_refused_and_a_record_is_not():
 
     with pytest.raises(qjax.UnsupportedOpError, match="carries 'memory'"):
         qjax.wrap(Net(remember, a=dense(), memory=nnx.Variable(jnp.zeros((8, 6)))), "int8", X)
-    wrapped = calibrated(Net(record, a=dense()), X)
+    wrapped = calibrated(model := Net(record, a=dense()), X)
     wrapped(X)
-    assert relative_error(wrapped.hidden[0], wrapped.a(X)) < 0.02
+    assert relative_error(wrapped.hidden[0], model.a(X)) < 0.02
 
 
 @pytest.mark.parametrize("last", [lambda x: x / len(x), list], ids=["constant", "outputs"])
