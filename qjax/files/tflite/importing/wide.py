@@ -21,7 +21,7 @@ _INT32: dict[str, Callable[..., np.ndarray]] = {
     "ADD": np.add,
     "SUB": np.subtract,
     "MUL": np.multiply,
-    "DIV": lambda a, b: np.fix(a / np.where(b, b, np.inf)).astype(np.int64),
+    "DIV": lambda a, b: np.trunc(a / np.where(b, b, np.inf)).astype(np.int64),
     "GATHER": lambda table, index: table.take(index, mode="clip"),
 }
 
