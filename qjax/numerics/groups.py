@@ -52,10 +52,7 @@ class Groups:
         if scales.ndim == 0:
             return scales
         for axis, block in self._uneven.items():
-            sizes = [*scales.shape[: axis + 1], block, *scales.shape[axis + 1 :]]
-            blocks = jnp.broadcast_to(jnp.expand_dims(scales, axis + 1), sizes)
-            repeated = lax.collapse(blocks, axis, axis + 2)
-            scales = lax.slice_in_dim(repeated, 0, self.shape[axis], axis=axis)
+            scales = repeated(scales, axis, block, self.shape[axis])
         return scales.reshape([1 if i in self._shared else n for i, n in enumerate(self._grouped)])
 
     def reduce(
@@ -102,3 +99,11 @@ class Groups:
         whole = [length % (block or 1) == 0 for length, block in pieces]
         names = (name if keep else None for name, keep in zip(sharding.spec, whole, strict=False))
         return jax.sharding.reshard(x, sharding.update(spec=jax.P(*names)))
+
+
+def repeated(x: jax.Array, axis: int, times: int, length: int) -> jax.Array:
+    """Each entry along `axis` so many times, cut to `length`."""
+    axis %= x.ndim
+    shape = (*x.shape[: axis + 1], times, *x.shape[axis + 1 :])
+    copies = lax.collapse(jnp.broadcast_to(jnp.expand_dims(x, axis + 1), shape), axis, axis + 2)
+    return lax.slice_in_dim(copies, 0, length, axis=axis)

@@ -8,11 +8,13 @@ import numpy as np
 from flax import linen, nnx, traverse_util
 
 from qjax.files import packed
+from qjax.linen import capture
 from qjax.linen.converted import ConvertedModule
 from qjax.linen.verbs import wrap
 from qjax.nnx.converted import assembled, value_of
 from qjax.saving import probes
-from qjax.saving.names import RECORD_COLLECTIONS, RECORDS, name_of, named
+from qjax.saving.names import RECORDS, name_of, named
+from qjax.serving.placement import sharding_of
 from qjax.wrapping.functions import transform
 from qjax.wrapping.serving import ConvertedFunction
 
@@ -39,7 +41,7 @@ class Loader:
 
     def _linen(self, model: linen.Module, variables: Any, ranges: Any) -> ConvertedModule:
         if variables is not None:
-            variables = {k: v for k, v in variables.items() if k not in RECORD_COLLECTIONS}
+            variables = {k: v for k, v in variables.items() if k not in capture.RECORDS}
         probe = self._file.probe if variables is None else None
         example = [probes.arguments_of(probe)] if probe else []
         wrapped = wrap(model, self._file.recipe, *example)
@@ -76,7 +78,7 @@ class Loader:
 
 
 def _sharding(like: Any) -> Any:
-    sharding = getattr(like, "sharding", None) if getattr(like, "committed", True) else None
+    sharding = sharding_of(like)
     if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
         mesh = jax.sharding.get_mesh()  # An abstract model names axes, and no devices.
         return None if mesh.empty else jax.NamedSharding(mesh, sharding.spec)  # type: ignore[union-attr]

@@ -10,7 +10,6 @@ from qjax.serving.weight import is_packed
 
 # What a model notes down about its inputs is no part of its file.
 RECORDS = (nnx.Cache, nnx.Intermediate)
-RECORD_COLLECTIONS = ("cache", "intermediates")
 
 
 def named(tree: Any, at: tuple[Any, ...] = ()) -> list[tuple[str, Any]]:

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from qjax.kernels.weights import words
-from qjax.kernels.weights.matrix import Matrix, repeated
+from qjax.kernels.weights.matrix import Matrix
 from qjax.numerics import PackedQArray, QArray, Spec, pack_codes
 from qjax.numerics.formats import FORMATS
-from qjax.numerics.groups import Groups
+from qjax.numerics.groups import Groups, repeated
 from qjax.numerics.packing import pack_scale
 
 # XLA stores two of these in a byte.

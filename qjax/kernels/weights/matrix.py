@@ -10,6 +10,7 @@ from jax import lax
 from qjax.kernels.weights import words
 from qjax.numerics import Spec, unpack_codes
 from qjax.numerics.formats import FORMATS, Format
+from qjax.numerics.groups import repeated
 from qjax.numerics.packing import unpack_scale
 
 
@@ -113,11 +114,3 @@ class Matrix:
         shifts = lax.broadcasted_iota(jnp.int32, shape, axis + 1) * words.field_bits(self.element)
         fields = lax.collapse(read(data, shifts, self.element), axis, axis + 2)
         return lax.slice_in_dim(fields, 0, self.inputs, axis=axis)
-
-
-def repeated(x: jax.Array, axis: int, times: int, length: int) -> jax.Array:
-    """Each entry along `axis` so many times, cut to `length`."""
-    axis %= x.ndim
-    shape = (*x.shape[: axis + 1], times, *x.shape[axis + 1 :])
-    copies = lax.collapse(jnp.broadcast_to(jnp.expand_dims(x, axis + 1), shape), axis, axis + 2)
-    return lax.slice_in_dim(copies, 0, length, axis=axis)
