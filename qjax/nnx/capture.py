@@ -52,8 +52,7 @@ class Capture:
         as_shipped: bool = False,
     ) -> tuple[Any, Changes]:
         variables = self.tree.unflatten(state[: self.tree.num_leaves])
-        flat = list(zip(self.paths, variables, strict=True))
-        model, *others = nodes = nnx.merge(self.graphdef, nnx.from_flat_state(flat))
+        model, *others = nodes = nnx.unflatten(self.graphdef, variables)
         object.__setattr__(model, "__class__", self.float_class)
         unguard(nodes)
         keys: Iterator[Any] = iter(state[self.tree.num_leaves :])
@@ -61,12 +60,12 @@ class Capture:
         if as_shipped:
             enter_eval_mode(model)
             keys, given = map(jax.random.key, itertools.count()), map(nnx.Rngs, itertools.count())
-        before = {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(nnx.state(nodes))}
+        before = {path: jax.tree.leaves(x) for path, x in _variables(nodes)}
         arguments = signature.fill(inputs, keys, given)
         output = getattr(model, method)(*arguments.args, **arguments.kwargs)
         return output, [
             (Path(path), variable)
-            for path, variable in nnx.to_flat_state(nnx.state(nodes))
+            for path, variable in _variables(nodes)
             if [*map(id, jax.tree.leaves(variable))] != [*map(id, before.get(path, ()))]
         ]
 
@@ -83,6 +82,11 @@ def capture(
     leaves, tree = jax.tree.flatten(variables, is_packed if restore else None)
     settings = snapshot([x.value for _, x in graphdef.attributes if hasattr(x, "value")])
     return Capture(float_class, graphdef, settings, flat.paths, tree), leaves
+
+
+def _variables(nodes: Sequence[Any]) -> Any:
+    """With their paths. `nnx.state` sorts those, which fails on a list under `nnx.capture`."""
+    return nnx.flatten(list(nodes), graph=True)[1]
 
 
 def apply_changes(nodes: Sequence[Any], changes: Changes) -> None:
