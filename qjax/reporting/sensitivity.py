@@ -18,16 +18,17 @@ from qjax.wrapping.subject import Prepared
 
 def measure(batches: Sequence[Prepared], stored: Ranges, by_layer: bool) -> Trial:
     """Batches of one shape share one program."""
-    programs: dict[Any, tuple[Gated, Any]] = {}
+    programs: dict[Any, tuple[Gated, Any, dict[str, int], np.ndarray]] = {}
     noise: dict[str | None, float] = collections.defaultdict(float)
     for call, state, inputs in batches:
         key = call, *((x.shape, x.dtype) for x in inputs)
         if key not in programs:
             model = Gated(call, state, inputs, stored)
-            programs[key] = model, jax.jit(functools.partial(model.run, probe=False))
-        model, run = programs[key]
-        arrays, sizes = jax.device_put((state, inputs, model.ranges)), _sizes(model)
-        paths = np.array([*map(path_of, model.switches)], object)
+            paths = np.array([*map(path_of, model.switches)], object)
+            run = jax.jit(functools.partial(model.run, probe=False))
+            programs[key] = model, run, _sizes(model), paths
+        model, run, sizes, paths = programs[key]
+        arrays = jax.device_put((state, inputs, model.ranges))
         in_float, _ = run(arrays, np.zeros(paths.shape, bool))
         if not in_float:
             raise ValueError("The model returns no floating-point array to measure the error on.")

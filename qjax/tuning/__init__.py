@@ -23,8 +23,6 @@ def fit_weights(
     Args:
       batches: for each, an engine whose function returns (output, changes), its state and inputs.
     """
-    if any(isinstance(x, jax.Array) and not x.is_fully_addressable for x in batches[0][1]):
-        raise ValueError("GPTQ runs in one process. Calibrate there, and restore the result.")
     plans: dict[XlaEngine, Plan] = {}
     compiled: dict[bytes, Any] = {}
     for engine, state, inputs in batches:

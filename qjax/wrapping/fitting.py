@@ -19,14 +19,9 @@ Leaves = dict[int, jax.Array]  # New arrays for some of a call's state, by their
 
 
 def fit_weights(prepared: Sequence[Prepared], track: tuning.Track) -> tuple[Leaves, Ranges]:
-    """From each batch's call, state and inputs. Batches of one shape share a trace."""
-    engines: dict[Any, ForXla] = {}
-    batches = []
-    for call, state, inputs in prepared:
-        if (form := (call, *map(jax.typeof, inputs))) not in engines:
-            engines[form] = ForXla(call, state, inputs)
-        batches.append((engines[form].engine, state, inputs))
-    return tuning.fit_weights(batches, track)
+    """From each batch's call, state and inputs."""
+    traced = _traced(prepared, ForXla)
+    return tuning.fit_weights([(own.engine, state, x) for own, state, x in traced], track)
 
 
 def check_not_rounded(prepared: Prepared, stored: Ranges) -> None:
@@ -57,20 +52,26 @@ def fit_integer_layers(
 ) -> tuple[Ranges, Ranges, Leaves]:
     """The ranges and steps that `observe` calibrates, and the leaves that are fitted to them."""
     call, state, _ = prepared[0]
-    if any(isinstance(x, jax.Array) and not x.is_fully_addressable for x in state):
-        raise ValueError("Fitting runs in one process. Calibrate there, and restore the result.")
-    graphs: dict[Any, Any] = {}
-    batches = []
-    for own, _, inputs in prepared:
-        if (form := (own, *map(jax.typeof, inputs))) not in graphs:
-            graphs[form] = lift_call(own, state, inputs)
-        batches.append(integer.Batch(graphs[form], inputs))
+    batches = [integer.Batch(lifted, inputs) for lifted, _, inputs in _traced(prepared, lift_call)]
     trained = frozenset(n for n, leaf in enumerate(call.subject.leaves()) if leaf.is_trained)
     editor = integer.Editor(batches[0].lifted, state, trained)
     integer.equalize(editor, batches)
     equalized = [(own, replaced(x, editor.changed), inputs) for own, x, inputs in prepared]
     ranges, steps = observe(track(equalized, "Calibrating"))
     return ranges | integer.round_layers(editor, batches, ranges, track), steps, editor.changed
+
+
+def _traced(prepared: Sequence[Prepared], trace: Callable[..., Any]) -> list[tuple[Any, Any, Any]]:
+    """Each batch, with its trace in place of its call. Batches of one shape share a trace."""
+    if any(isinstance(x, jax.Array) and not x.is_fully_addressable for x in prepared[0][1]):
+        raise ValueError("Fitting runs in one process. Calibrate there, and restore the result.")
+    traces: dict[Any, Any] = {}
+    batches = []
+    for call, state, inputs in prepared:
+        if (form := (call, *map(jax.typeof, inputs))) not in traces:
+            traces[form] = trace(call, state, inputs)
+        batches.append((traces[form], state, inputs))
+    return batches
 
 
 def replaced(state: Sequence[Any], leaves: Leaves) -> list[Any]:
