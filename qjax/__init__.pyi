@@ -9,7 +9,7 @@ from .nnx.mixing import mix_precision
 from .nnx.report import report
 from .nnx.verbs import calibrate, convert, wrap
 from .numerics import QArray, Spec, dequantize, fake_quant, learned_fake_quant, pack, quantize
-from .numerics.distillation import distillation_loss
+from .numerics.distillation import distillation_loss, feature_loss
 from .recipe import Recipe
 from .saving import export, load
 from .verification import verify
@@ -35,6 +35,7 @@ __all__ = [
     "dot_general",
     "export",
     "fake_quant",
+    "feature_loss",
     "files",
     "fixed_point",
     "fp8",
