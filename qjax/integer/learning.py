@@ -47,15 +47,16 @@ def activation_range(y: jax.Array, bits: int) -> jax.Array:
     return jnp.where(extremes[0] <= extremes[1], best, extremes)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def weight_range(weights: jax.Array, top_code: int) -> jax.Array:
-    """The (low, high) with the least squared error, for each index of the last axis."""
-    columns = lax.stop_gradient(weights).reshape(-1, weights.shape[-1])
-    largest = jnp.abs(columns).max(0)
-    unit = columns * jnp.where(largest > TINY, top_code / largest, 0)[None]
+@functools.partial(jax.jit, static_argnums=2)
+def weight_range(columns: jax.Array, largest: jax.Array, ends: tuple[int, int]) -> jax.Array:
+    """For each column, the (low, high) within `largest` that has the least squared error.
+
+    `ends` are the lowest and the top code. The top code stands for `high`.
+    """
+    unit = columns * jnp.where(largest > TINY, ends[1] / largest, 0)[None]
 
     def error(share: jax.Array) -> jax.Array:
-        rounded = jnp.clip(jnp.rint(unit / share), -top_code, top_code) * share
+        rounded = jnp.clip(jnp.rint(unit / share), *ends) * share
         return jnp.square(rounded - unit).sum(0)
 
     shares = jnp.asarray(_SHARES)
@@ -99,13 +100,14 @@ def activation_surrogate(
 
 
 def weight_surrogate(
-    weights: jax.Array, codes: jax.Array, rate: jax.Array, top_code: int, stretch: jax.Array
+    weights: jax.Array, codes: jax.Array, rate: jax.Array, ends: tuple[int, int], stretch: jax.Array
 ) -> jax.Array:
     """What has the derivatives of `codes / rate`. `rate` and `stretch` are by channel."""
     rate, stretch = (lax.expand_dims(x, range(weights.ndim - 1)) for x in (rate, stretch))
     rounded = codes.astype(jnp.float32) * jnp.where(jnp.abs(rate) > 1e-30, 1 / rate, 0)
     inside = weights + lax.stop_gradient(rounded - weights) * stretch
-    return jnp.where(jnp.abs(weights * rate) <= top_code + 0.5, inside, rounded * stretch)
+    is_inside = jnp.abs(weights * rate - sum(ends) / 2) <= (ends[1] - ends[0] + 1) / 2
+    return jnp.where(is_inside, inside, rounded * stretch)
 
 
 def sample(y: jax.Array, count: int) -> jax.Array:

@@ -60,10 +60,8 @@ class Simulation:
             self._observe(port.name, x)
         for node in lifted.graph.nodes:
             if isinstance(node.op, ops.Weighted) and node.name in lifted.learned.weights:
-                key, weights = weights_key(node.name), self._params[node.name]["weights"]
-                self.observed[key] = (
-                    known[key] if known else learning.weight_range(weights, node.op.top_code)
-                )
+                key, params = weights_key(node.name), self._params[node.name]
+                self.observed[key] = known[key] if known else node.op.best_range(params)
         for step in steps:
             self._assign(step.output, self._run_step(step))
         output, changes = jax.tree.map(self._float, program.result)

@@ -131,6 +131,8 @@ def _with_weights(base: Recipe, rule: Rule, format: str | None) -> dict[str, Any
     fields = rule.model_dump(exclude_unset=True)
     if format and (rule.weights or base.target == "integer"):
         fields["weights"] = fields.get("weights", {}) | {"format": format}
+        if base.target == "integer" and format == "int8":  # It has no use for the lowest code.
+            fields["weights"].pop("narrow", None)
     return fields
 
 

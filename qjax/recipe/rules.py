@@ -31,6 +31,7 @@ class Width(NamedTuple):
 
     bits: int = 8
     learned: bool = False
+    narrow: bool = True  # Whether weights leave out the lowest code.
 
 
 class Format(Section, frozen=True):
@@ -57,7 +58,7 @@ class Format(Section, frozen=True):
 
     @property
     def width(self) -> Width:
-        return Width(self.spec().element.bits, self.learned)
+        return Width(self.spec().element.bits, self.learned, self.narrow is not False)
 
     def spec(
         self, axis: int | tuple[int, ...] | None = None, block_size: int | None = None
@@ -157,12 +158,15 @@ class Rule(Section, frozen=True):
         for key in sorted({"weights", "activations"} & self.model_fields_set):
             if (format := getattr(self, key)) is None:
                 return f"an integer model cannot leave {key} in float"
-            if others := format.model_fields_set - {"format", "learned"}:
+            choices = {"format", "learned", *["narrow"] * (key == "weights")}
+            if others := format.model_fields_set - choices:
                 return f"an integer model has no choice of {key}.{min(others)}"
             wide = ["int16"] * (key == "activations")
             if format.format not in _INTEGER_FORMATS + wide:
-                choices = " or ".join(["int2 to int8", *wide])
-                return f"an integer model's {key} are {choices}, not {format.format}"
+                widths = " or ".join(["int2 to int8", *wide])
+                return f"an integer model's {key} are {widths}, not {format.format}"
+            if format.narrow is False and format.format == "int8":
+                return "an integer model's int8 weights are narrow, since LiteRT forbids -128"
             if format.learned and format.format in wide:
                 return "an integer model does not learn the step size of int16 activations"
         return None

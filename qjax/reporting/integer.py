@@ -95,7 +95,7 @@ def _output(bits: int) -> Tensor:
 
 
 def _weight_spec(op: ops.Weighted) -> Spec:
-    return Spec(f"int{op.top_code.bit_length() + 1}", axis=-1)
+    return Spec(f"int{op.top_code.bit_length() + 1}", axis=-1, narrow=op.narrow)
 
 
 def _layers(

@@ -9,7 +9,7 @@ from flax import linen as nn
 from flax import nnx
 
 import qjax
-from qjax.integer import learning
+from qjax.integer import learning, ops
 from tests.models.support import Net, assert_same_bits, calibrated, normal
 
 X = normal(256, 16)
@@ -40,7 +40,8 @@ def test_int8_has_no_new_state():
 def test_first_ranges_are_the_known_optima_for_a_normal_distribution():
     # Max, "Quantizing for minimum distortion" (1960): steps of 1.224 for 3 levels, 0.335 for 16.
     x = normal(2**17, 1)
-    np.testing.assert_allclose(learning.weight_range(x, 1), [[-1.224, 1.224]], rtol=0.06)
+    ternary = ops.Dense(top_code=1).best_range({"weights": x})
+    np.testing.assert_allclose(ternary, [[-1.224, 1.224]], rtol=0.06)
     np.testing.assert_allclose(np.ptp(learning.activation_range(x, 4)) / 15, 0.335, rtol=0.06)
 
 

@@ -33,8 +33,9 @@ def test_the_result_fits_beats_the_uniform_recipe_and_can_be_saved(preset, tmp_p
     base["rules"][0]["weights"]["format"] = "int4"
     uniform = calibrated(model, X, recipe=qjax.Recipe(**base))
     before = qjax.report(uniform, X)
+    base["rules"][0]["weights"]["narrow"] = False
     recipe = qjax.mix_precision(
-        model, preset, [X], max_bytes=before.bytes_after, formats=["int2", "int8"]
+        model, qjax.Recipe(**base), [X], max_bytes=before.bytes_after, formats=["int2", "int8"]
     )
     (tmp_path / "mixed.yaml").write_text(recipe.to_yaml())
     assert qjax.Recipe.load(tmp_path / "mixed.yaml") == recipe

@@ -105,6 +105,8 @@ def test_fractions_from_a_half_up_round_alike_in_every_runtime(op):
     ("fields", "message"),
     [
         ({"rules": [{"activations": {"format": "uint4"}}]}, "activations are int2 to"),
+        ({"rules": [{"weights": {"narrow": False}}]}, "LiteRT forbids -128"),
+        ({"rules": [{"activations": {"narrow": False}}]}, "no choice of activations.narrow"),
         ({"target": "xla", "rules": [rule(4, True)]}, "only an integer model learns"),
         ({"target": "xla", "rules": [rule(4, ops="add")]}, "quantizes the op 'add'"),
     ],

@@ -102,7 +102,7 @@ def _end_weighted(
     epilogue = absorb(builder, product, output_groups[-1])
     name = builder.name_from_parameters([kernel]) or builder.name_after(ops.NAMES[type(op)], tensor)
     width = builder.recipe.weight_width(name, ops.NAMES[type(op)])
-    op = dataclasses.replace(op, top_code=2 ** (width.bits - 1) - 1)
+    op = dataclasses.replace(op, top_code=2 ** (width.bits - 1) - 1, narrow=width.narrow)
     if width.learned:
         builder.learned_weights[name] = epilogue.channels
     tensor = emit_weighted(builder, op, tensor, weights, epilogue, name)

@@ -30,6 +30,7 @@ _SUM_ROOM = 2**31 - 1 - _BIAS_ROOM
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Weighted(Accumulating):
     top_code: int = 127
+    narrow: bool = True  # If not, the codes reach one further down than up.
 
     def linear(self, x: jax.Array, weights: jax.Array, stored: QArray | None) -> jax.Array:
         """The float meaning without gain and bias. `stored` is `x` as codes, if it has any."""
@@ -91,13 +92,29 @@ class Weighted(Accumulating):
         """By channel, the codes for each unit of weight."""
         return self._fit(lax.stop_gradient(params), site)[0]
 
+    def ends(self, weights: jax.Array) -> tuple[int, int]:
+        """The lowest and the top code. They are nearer to zero if a sum could overflow."""
+        return self._ends(self._terms(weights))
+
+    def largest(self, params: Params) -> jax.Array:
+        """By channel, the least weight that can get the top code with none being clipped."""
+        if self.narrow:
+            return jnp.abs(_columns(params["weights"])).max(0)
+        columns, (lowest, top) = _signed_as_codes(params), self.ends(params["weights"])
+        return jnp.maximum(columns.max(0), fence(columns.min(0) * (top / lowest)))
+
+    def best_range(self, params: Params) -> jax.Array:
+        """By channel, where a learned range starts."""
+        params, ends = lax.stop_gradient(params), self.ends(params["weights"])
+        return learning.weight_range(_signed_as_codes(params), self.largest(params), ends)
+
     def unfolded(self, params: Params, site: Site, x: Signal) -> jax.Array:
         """`linear` alone, on the weight codes that ship: what a live batch norm takes."""
         frozen = lax.stop_gradient(params)
-        (rate, *_, divisor), largest = self._fit(frozen, site), _limit(frozen)
+        (rate, *_, divisor), largest = self._fit(frozen, site), self._limit(frozen)
         # Behind a gain near zero, the codes that ship are nearly all zero. Batch norm would blow
         # up their error, and the gain could never grow, so such a channel gets the full range.
-        full_rate = jnp.where(largest > TINY * 128, self.top_code / largest, 1)
+        full_rate = jnp.where(largest > TINY * 128, jnp.copysign(self.top_code / largest, rate), 1)
         rate = jnp.where(largest * jnp.abs(rate) < self.top_code / 8, full_rate, rate)
         codes = self._codes(frozen["weights"], rate, self._is_coarse(frozen, rate, divisor))
         weights = codes.astype(jnp.float32) * along_channels(1 / rate, codes)
@@ -122,15 +139,15 @@ class Weighted(Accumulating):
         """What has the derivatives of the rounded weights."""
         if "stretch" not in params:
             return params["weights"]
-        top = self._top(self._terms(codes))
-        return learning.weight_surrogate(params["weights"], codes, rate, top, params["stretch"])
+        ends = self.ends(codes)
+        return learning.weight_surrogate(params["weights"], codes, rate, ends, params["stretch"])
 
     def _fit(self, params: Params, site: Site) -> tuple[jax.Array, ...]:
         """By channel: codes per unit of weight, the bias code, the numerator and the divisor."""
         gain = divide(site.inputs[0].scale, site.output.scale)
         gain = fence(gain * params["gain"]) if "gain" in params else gain
         bias = jnp.clip(divide(params["bias"], site.output.scale), -_BIAS_ROOM / 2, _BIAS_ROOM / 2)
-        largest = fence(_limit(params) * jnp.abs(gain))
+        largest = fence(self._limit(params) * jnp.abs(gain))
         terms, learned = self._terms(params["weights"]), "stretch" in params
         bits = site.inputs[0].bits
         if bits <= 8 and (learned or (bits < 8 and self.top_code < 127)):
@@ -158,29 +175,39 @@ class Weighted(Accumulating):
 
     def _max_factor(self, terms: int) -> int:
         # For a factor from 1 up, runtimes first shift the sum left by up to twice that factor.
-        return min(_SUM_ROOM // (2 * 255 * self._top(terms) * terms), portable.MAX_NUMERATOR)
+        lowest, _ = self._ends(terms)
+        return min(_SUM_ROOM // (2 * 255 * -lowest * terms), portable.MAX_NUMERATOR)
 
     def _terms(self, weights: jax.Array) -> int:
         return math.prod(weights.shape[:-1])
 
     def _top(self, terms: int) -> int:
-        return max(1, min(self.top_code, _SUM_ROOM // (255 * terms)))
+        return self._ends(terms)[1]
+
+    def _ends(self, terms: int) -> tuple[int, int]:
+        room = max(1, _SUM_ROOM // (255 * terms))
+        return -min(self.top_code + (not self.narrow), room), min(self.top_code, room)
+
+    def _limit(self, params: Params) -> jax.Array:
+        """By channel, the weight that should get the top code."""
+        if "stretch" not in params:
+            return self.largest(params)
+        return learning.weight_limit(self.largest(params), params["limit"], params["stretch"])
 
     def _is_coarse(self, params: Params, rate: jax.Array, divisor: jax.Array) -> jax.Array:
         """The channels whose codes are left short because the divisor can grow no further."""
-        top_code = _limit(params) * jnp.abs(rate)
+        top_code = self._limit(params) * jnp.abs(rate)
         return (divisor == portable.FOR_WEIGHTS.all[-1]) & (top_code < self.top_code / 2)
 
     def _codes(self, weights: jax.Array, rate: jax.Array, coarse: jax.Array) -> jax.Array:
-        top = self._top(self._terms(weights))
         scaled = fence(weights * along_channels(rate, weights))
         # Similar weights, as in a blur, would all round one way. Dithered, they keep their sum.
         scaled += jnp.where(along_channels(coarse, weights), _dither(weights.shape[:-1]), 0)
-        return jnp.clip(jnp.rint(scaled), -top, top).astype(jnp.int8)
+        return jnp.clip(jnp.rint(scaled), *self.ends(weights)).astype(jnp.int8)
 
     def _zero_point_sum(self, weights: jax.Array, site: Site) -> jax.Array:
-        # Faster in float32, and exact: `_top` keeps the total below 2^24.
-        total = weights.reshape(-1, weights.shape[-1]).sum(0, dtype=jnp.float32)
+        # Faster in float32, and exact: `ends` keeps the total below 2^24.
+        total = _columns(weights).sum(0, dtype=jnp.float32)
         return self._left_in(site) * total.astype(jnp.int32)
 
     def _left_in(self, site: Site) -> jax.Array:
@@ -199,9 +226,11 @@ def _dither(shape: tuple[int, ...]) -> jax.Array:
     return ((turns >> 10).astype(jnp.float32) * 2.0**-22 - (0.5 - 2.0**-23)).reshape(*shape, 1)
 
 
-def _limit(params: Params) -> jax.Array:
-    """By channel, the weight that should get the top code."""
-    largest = jnp.abs(params["weights"]).reshape(-1, params["weights"].shape[-1]).max(0)
-    if "stretch" not in params:
-        return largest
-    return learning.weight_limit(largest, params["limit"], params["stretch"])
+def _columns(weights: jax.Array) -> jax.Array:
+    return weights.reshape(-1, weights.shape[-1])
+
+
+def _signed_as_codes(params: Params) -> jax.Array:
+    """The weights as columns, turned over where the gain is negative."""
+    columns = _columns(params["weights"])
+    return jnp.where(params["gain"][None] < 0, -columns, columns) if "gain" in params else columns

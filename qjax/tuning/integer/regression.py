@@ -35,7 +35,7 @@ def fit(
     op: ops.Weighted, params: ops.Params, site: ops.Site, inputs: Sequence[Signal], has_bias: bool
 ) -> Fit | None:
     """None if the inputs or the params are not finite."""
-    shape, top = params["weights"].shape, op.top_code
+    shape, (lowest, top) = params["weights"].shape, op.ends(params["weights"])
     original = _grouped(params["weights"], inputs[0].real.shape[-1] // shape[-2])
     count, mean, mean_error, covariance, cross = _moments(op, original, site.inputs[0], inputs)
     if not all(np.isfinite(x).all() for x in (covariance, cross, *params.values())):
@@ -49,12 +49,13 @@ def fit(
     covariance += _DAMPING * diagonal
     # With few samples for its inputs, a layer stays nearer to the weights that it has.
     best = original + np.linalg.solve(covariance + terms / count * diagonal, cross)
-    largest, rounder = np.abs(best).max(1, keepdims=True), _Rounder(covariance, top)
+    largest = np.asarray(_largest(op, params | {"weights": _ungrouped(best, shape)}), float)
+    largest, rounder = largest.reshape(len(best), 1, -1), _Rounder(covariance, lowest, top)
 
     def steps_for(weights: np.ndarray, limit: np.ndarray) -> np.ndarray:
         given = {"weights": _ungrouped(weights, shape), "limit": limit.ravel().astype(np.float32)}
-        rate = np.abs(np.asarray(_rate(op, params | given, site), float))
-        return 1 / np.maximum(rate, 1e-30).reshape(limit.shape)
+        rate = np.asarray(_rate(op, params | given, site), float)
+        return 1 / np.copysign(np.maximum(np.abs(rate), 1e-30), rate).reshape(limit.shape)
 
     # A limit just under the top code's weight gives the same factor, whichever way floats round.
     reach = top * (1 - 2.0**-16)
@@ -63,11 +64,11 @@ def fit(
         steps = steps_for(best * max(share, 1), largest * share)
         rounded = rounder(best / steps) * steps
         # A channel that has not used its top code may ship with another factor.
-        steps = steps_for(rounded, steps * reach)
-        rounded = np.rint(rounded / steps).clip(-top, top) * steps
+        steps = steps_for(rounded, abs(steps) * reach)
+        rounded = np.rint(rounded / steps).clip(lowest, top) * steps
         error = ((rounded - best) * (covariance @ (rounded - best))).sum(1, keepdims=True)
         weights = np.where(error < least, rounded, weights)
-        limit, least = np.where(error < least, steps * reach, limit), np.minimum(error, least)
+        limit, least = np.where(error < least, abs(steps) * reach, limit), np.minimum(error, least)
 
     # Behind a gain near zero the codes are zeros too. Such weights stay, or they could not learn.
     is_alive = largest * 4 > limit
@@ -82,13 +83,13 @@ def fit(
 class _Rounder:
     """GPTQ (Frantar et al., 2022): each input's weights make up for the errors of earlier ones."""
 
-    def __init__(self, covariance: np.ndarray, top: int) -> None:
+    def __init__(self, covariance: np.ndarray, lowest: int, top: int) -> None:
         rising = np.argsort(covariance.diagonal(0, 1, 2).sum(0))
         factor = np.linalg.cholesky(covariance[:, rising][:, :, rising])[:, ::-1, ::-1]
         self._shares = np.ascontiguousarray(
             (factor / factor.diagonal(0, 1, 2)[:, None]).swapaxes(1, 2)
         )
-        self._order, self._top = rising[::-1], top
+        self._order, self._ends = rising[::-1], (lowest, top)
 
     def __call__(self, scaled: np.ndarray) -> np.ndarray:
         scaled, errors = scaled[:, self._order], np.zeros(scaled.shape)
@@ -97,7 +98,7 @@ class _Rounder:
             targets = scaled[:, panel] + self._shares[:, panel, :start] @ errors[:, :start]
             for row, target in enumerate(targets.swapaxes(0, 1), start):
                 owed = self._shares[:, row, None, start:row] @ errors[:, start:row]
-                codes = np.rint(target + owed[:, 0]).clip(-self._top, self._top)
+                codes = np.rint(target + owed[:, 0]).clip(*self._ends)
                 errors[:, row] = scaled[:, row] - codes
         return np.rint(scaled - errors)[:, np.argsort(self._order)]
 
@@ -137,6 +138,11 @@ def _rows(
 @functools.partial(jax.jit, static_argnums=0)
 def _rate(op: ops.Weighted, params: ops.Params, site: ops.Site) -> jax.Array:
     return op.rate(params, site)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _largest(op: ops.Weighted, params: ops.Params) -> jax.Array:
+    return op.largest(params)
 
 
 def _grouped(weights: np.ndarray, groups: int) -> np.ndarray:
