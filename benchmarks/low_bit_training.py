@@ -12,10 +12,10 @@ import optax
 import qwix
 from flax import nnx
 
-from qjax import distillation_loss
+from qjax import distillation_loss, feature_loss
 
 BATCH = 64
-Data = tuple[np.ndarray, ...]  # Images, labels, and perhaps a teacher's logits.
+Data = tuple[np.ndarray, ...]  # Images and labels.
 
 
 class Block(nnx.Module):
@@ -37,7 +37,22 @@ class Block(nnx.Module):
         return nnx.relu(self.norm(self.conv(x)))
 
 
-class PlainCnn(nnx.Module):
+class Cnn(nnx.Module):
+    stem: Block
+    blocks: nnx.List
+
+    def __call__(self, x: jax.Array, record: bool = False) -> jax.Array:
+        for block in (self.stem, *self.blocks):
+            x = block(x)
+            if record:
+                self.sow(nnx.Intermediate, "features", x)
+        return self._classify(x)
+
+    def _classify(self, x: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+
+class PlainCnn(Cnn):
     """Three strided convolutions and two dense layers: 53,000 parameters."""
 
     def __init__(self, rngs: nnx.Rngs) -> None:
@@ -46,13 +61,11 @@ class PlainCnn(nnx.Module):
         self.hidden = nnx.Linear(768, 44, rngs=rngs)
         self.head = nnx.Linear(44, 10, rngs=rngs)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        for block in (self.stem, *self.blocks):
-            x = block(x)
+    def _classify(self, x: jax.Array) -> jax.Array:
         return self.head(nnx.relu(self.hidden(x.reshape(len(x), -1))))
 
 
-class MobileCnn(nnx.Module):
+class MobileCnn(Cnn):
     """Depthwise and pointwise convolutions in turn, as in MobileNet: 14,000 parameters."""
 
     def __init__(self, rngs: nnx.Rngs) -> None:
@@ -63,9 +76,7 @@ class MobileCnn(nnx.Module):
             self.blocks.append(Block(inputs, outputs, 1, rngs))
         self.head = nnx.Linear(128, 10, rngs=rngs)
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        for block in (self.stem, *self.blocks):
-            x = block(x)
+    def _classify(self, x: jax.Array) -> jax.Array:
         return self.head(x.mean((1, 2)))
 
 
@@ -85,8 +96,20 @@ def batches(data: Data, count: int, seed: int) -> Iterator[Data]:
         yield tuple(array[rows] for array in data)
 
 
-def train(model: Any, data: Data, steps: int, rate: float, seed: int, frozen: float = 0) -> None:
-    """Adam with a cosine schedule. The share `frozen` of the steps, at the end, is in eval mode."""
+def train(
+    model: Any,
+    data: Data,
+    steps: int,
+    rate: float,
+    seed: int,
+    frozen: float = 0,
+    teacher: nnx.Module | None = None,
+    features: bool = True,
+) -> None:
+    """Adam with a cosine schedule. The share `frozen` of the steps, at the end, is in eval mode.
+
+    A `teacher` is distilled by its logits, and if `features` by its blocks' outputs too.
+    """
     rates = rate * (1 + np.cos(np.pi * np.arange(steps, dtype=np.float32) / steps)) / 2
     schedule = zip(batches(data, steps, seed), rates, strict=True)
     moments = optax.scale_by_adam().init(nnx.state(model, nnx.Param))
@@ -96,23 +119,26 @@ def train(model: Any, data: Data, steps: int, rate: float, seed: int, frozen: fl
         model.set_attributes(disable_quant_stats_update=False, raise_if_not_found=False)
         graphdef, params, rest = nnx.split(model, nnx.Param, ...)
         arrays, tree = jax.tree.flatten((params, rest, moments))
-        step = _compiled_step(graphdef, tree)
+        step = _compiled_step(graphdef, tree, features)
         for batch, now in itertools.islice(schedule, count):
-            arrays = step(arrays, now, *batch)
+            arrays = step(arrays, now, *batch, teacher)
         params, rest, moments = tree.unflatten(arrays)
         nnx.update(model, params, rest)
     model.set_attributes(disable_quant_stats_update=True, raise_if_not_found=False)
 
 
 @functools.cache  # Seeds share one compilation.
-def _compiled_step(graphdef: Any, tree: Any) -> Callable[..., Any]:
-    def step(arrays: Any, rate: jax.Array, x: jax.Array, y: jax.Array, teacher: Any = None) -> Any:
+def _compiled_step(graphdef: Any, tree: Any, features: bool) -> Callable[..., Any]:
+    def step(arrays: Any, rate: jax.Array, x: jax.Array, y: jax.Array, teacher: Any) -> Any:
+        wanted, taught = (None, None) if teacher is None else _recorded(teacher, x, features)
+
         def loss(params: Any) -> tuple[jax.Array, Any]:
             model = nnx.merge(graphdef, params, rest, copy=True)
-            logits = model(x)
+            logits, own = _recorded(model, x, features and teacher is not None)
             losses = optax.softmax_cross_entropy_with_integer_labels(logits, y)
             if teacher is not None:
-                losses = (losses + distillation_loss(logits, teacher)) / 2
+                losses += distillation_loss(logits, wanted)
+                losses = (losses + (feature_loss(own, taught) if features else 0)) / 2
             return losses.mean(), nnx.state(model, nnx.Not(nnx.Param))
 
         params, rest, moments = tree.unflatten(arrays)
@@ -122,6 +148,10 @@ def _compiled_step(graphdef: Any, tree: Any) -> Callable[..., Any]:
         return jax.tree.leaves((params, rest, moments))
 
     return jax.jit(step)
+
+
+def _recorded(model: Any, x: jax.Array, features: bool) -> tuple[jax.Array, Any]:
+    return nnx.capture(model, nnx.Intermediate)(x, record=True) if features else (model(x), None)
 
 
 def predict(model: Any, images: np.ndarray) -> np.ndarray:

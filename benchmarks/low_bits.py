@@ -1,6 +1,6 @@
 """Accuracy on Fashion-MNIST at 4, 3 and 2 bits, beside Qwix, and with mixed precision.
 
-python -m benchmarks.low_bits FOLDER [--quick] [--cache FOLDER] [--plot FILE]
+python -m benchmarks.low_bits FOLDER [--quick] [--seeds N] [--cache FOLDER] [--plot FILE]
 """
 
 import argparse
@@ -9,7 +9,7 @@ import itertools
 import json
 import pathlib
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -22,14 +22,20 @@ from benchmarks import low_bit_training as training
 from examples.datasets import fashion_mnist
 
 NETWORKS = {"plain": training.PlainCnn, "mobile": training.MobileCnn}
-STEPS, RATE, FROZEN = 400, 1e-3, 0.3
-TRAINING_IMAGES = 50_000  # The rest of the training set served to choose qjax's defaults.
+STEPS, FROZEN = 400, 0.3
+RATES = (1e-3, 3e-3, 8e-3)
+TRAINING_IMAGES = 50_000  # The rest of the training set is for validation.
+SEEDS = 3
+TEST, VALIDATION, BYTES = range(3)  # The columns of a result.
 
 
 class Run(NamedTuple):
     tool: str  # "float", "qjax" or "Qwix"
     bits: int = 4
+    rate: float = RATES[0]
     distilled: bool = False
+    logits_only: bool = False
+    narrow: bool = False
     unfitted: bool = False
     untrained: bool = False
     unfrozen: bool = False  # Whether batch norms stay live to the end.
@@ -37,7 +43,8 @@ class Run(NamedTuple):
     @property
     def title(self) -> str:
         name = self.tool + f" W{self.bits}A{self.bits}" * (self.tool != "float")
-        return ", ".join([name, *itertools.compress(self._fields[2:], self[2:])])
+        rate = [] if self.untrained else [f"rate {self.rate}"]
+        return ", ".join([name, *rate, *itertools.compress(self._fields[3:], self[3:])])
 
 
 Rows = dict[tuple[str, Run], np.ndarray]  # By network and run.
@@ -46,12 +53,13 @@ Rows = dict[tuple[str, Run], np.ndarray]  # By network and run.
 class Study:
     """Keeps each float model and each result in `cache`, so that a run can be taken up again."""
 
-    def __init__(self, folder: pathlib.Path, cache: pathlib.Path, seeds: Sequence[int]) -> None:
+    def __init__(self, folder: pathlib.Path, cache: pathlib.Path) -> None:
         data = fashion_mnist(folder)
         self.train = data.train_images[:TRAINING_IMAGES], data.train_labels[:TRAINING_IMAGES]
-        self.test = data.test_images, data.test_labels
+        held_out = data.train_images[TRAINING_IMAGES:], data.train_labels[TRAINING_IMAGES:]
+        self.judged_on = (data.test_images, data.test_labels), held_out
         self.samples = [x for x, _ in training.batches(self.train, 4, seed=9)]
-        self.cache, self.seeds = cache, seeds
+        self.cache = cache
 
     def pretrained(self, network: str, seed: int) -> nnx.Module:
         model, file = NETWORKS[network](nnx.Rngs(seed)), self.cache / f"{network}{seed}.npz"
@@ -63,41 +71,45 @@ class Study:
         model.eval()
         return model
 
-    def row(self, network: str, title: str, run: Callable[[Any, int], Any]) -> np.ndarray:
-        """The accuracy and the bytes that `run` gives for each seed. It prints them too."""
+    def row(self, network: str, title: str, run: Callable[..., Any], seeds: int) -> np.ndarray:
+        """The result that `run` gives for each seed. It prints them too."""
         results = []
-        for seed in self.seeds:
+        for seed in range(seeds):
             if not (file := self.cache / f"{network} {title} {seed}.json").exists():
                 file.write_text(json.dumps(run(self.pretrained(network, seed), seed)))
             results.append(json.loads(file.read_text()))
-        mean, size = np.mean(results, 0)
-        each = " ".join(f"{accuracy:.2f}" for accuracy, _ in results)
+        test, validation, size = np.mean(results, 0)
+        each = " ".join(f"{result[TEST]:.2f}" for result in results)
         sized = f", {size:,.0f} bytes" if size else ""
-        print(f"  {network:7}{title:36}{mean:.2f}% ({each}){sized}", flush=True)
+        figures = f"{test:.2f}% ({each}), validation {validation:.2f}%{sized}"
+        print(f"  {network:7}{title:48}{figures}", flush=True)
         return np.array(results)
 
-    def tuned(self, network: str, run: Run) -> np.ndarray:
-        return self.row(network, run.title, functools.partial(self._tuned, run))
+    def tuned(self, network: str, run: Run, seeds: int = SEEDS) -> np.ndarray:
+        return self.row(network, run.title, functools.partial(self._tuned, run), seeds)
 
-    def _tuned(self, run: Run, model: Any, seed: int) -> tuple[float, int]:
-        data, format = self.train, {"format": f"int{run.bits}", "learned": True}
-        if run.distilled:
-            if not (file := self.cache / f"{type(model).__name__}{seed} logits.npy").exists():
-                np.save(file, training.predict(model, data[0]))
-            data = *data, np.load(file)
+    def at_best_rate(self, network: str, run: Run) -> Run:
+        runs = [run._replace(rate=rate) for rate in RATES]
+        return max(runs, key=lambda run: self.tuned(network, run)[:, VALIDATION].mean())
+
+    def _tuned(self, run: Run, exact: Any, seed: int) -> list[float]:
+        model, format = nnx.clone(exact), {"format": f"int{run.bits}", "learned": True}
         if run.tool == "Qwix":
             model = training.with_qwix(model, run.bits, self.samples[0])
         if run.tool == "qjax":
-            recipe = qjax.Recipe(rules=[{"weights": format, "activations": format}])
-            model = self.calibrated(model, recipe, fit=not run.unfitted)
+            rule = {"weights": format | {"narrow": run.narrow}, "activations": format}
+            model = self.calibrated(model, qjax.Recipe(rules=[rule]), fit=not run.unfitted)
         if not run.untrained:
-            training.train(model, data, STEPS, RATE, 100 + seed, 0 if run.unfrozen else FROZEN)
+            frozen, teacher = 0 if run.unfrozen else FROZEN, exact if run.distilled else None
+            training.train(
+                model, self.train, STEPS, run.rate, 100 + seed, frozen, teacher, not run.logits_only
+            )
         if run.tool != "qjax":
-            return training.accuracy(model, self.test), 0
+            return self.result(model, 0)
         converted = qjax.convert(model)
-        return training.accuracy(converted, self.test), qjax.report(converted).bytes_after
+        return self.result(converted, qjax.report(converted).bytes_after)
 
-    def untrained(self, recipe: qjax.Recipe, mix: bool, model: Any, seed: int) -> tuple[float, int]:
+    def untrained(self, recipe: qjax.Recipe, mix: bool, model: Any, seed: int) -> list[float]:
         wrapped = self.calibrated(model, recipe)
         size = qjax.report(wrapped, self.samples[0]).bytes_after
         if mix:
@@ -105,7 +117,10 @@ class Study:
                 model, qjax.mix_precision(model, recipe, self.samples, max_bytes=size)
             )
             size = qjax.report(wrapped, self.samples[0]).bytes_after
-        return training.accuracy(wrapped, self.test), size
+        return self.result(wrapped, size)
+
+    def result(self, model: Any, size: int) -> list[float]:
+        return [*(training.accuracy(model, data) for data in self.judged_on), size]
 
     def calibrated(self, model: Any, recipe: qjax.Recipe, fit: bool = False) -> Any:
         wrapped = qjax.wrap(model, recipe, self.samples[0])
@@ -113,13 +128,27 @@ class Study:
         return wrapped
 
 
-def compare(study: Study, network: str, own: Run, peer: Run) -> Rows:
-    rows = {(network, run): study.tuned(network, run) for run in (Run("float"), own, peer)}
-    exact, first, second = (row[:, 0] for row in rows.values())
+class Contest(NamedTuple):
+    exact: Run
+    own: Run
+    peer: Run
+
+
+def contest_at(bits: int, study: Study, network: str) -> Contest:
+    """Each with the learning rate that is best for it on the validation images."""
+    runs = Run("float"), Run("qjax", bits, distilled=True), Run("Qwix", bits)
+    return Contest(*(study.at_best_rate(network, run) for run in runs))
+
+
+def compare(study: Study, network: str, contest: Contest, seeds: int = SEEDS) -> Rows:
+    print(f"{contest.own.title} against {contest.peer.title}, {seeds} seeds")
+    rows = {(network, run): study.tuned(network, run, seeds) for run in contest}
+    exact, first, second = (row[:, TEST] for row in rows.values())
     verdict = "met" if (exact - first).mean() <= (exact - second).mean() / 2 else "MISSED"
     print(
         f"    qjax loses {paired(exact, first)} points and Qwix {paired(exact, second)};",
-        f"qjax leads by {paired(first, second)}" + f"; goal half {verdict}" * (own.bits == 4),
+        f"qjax leads by {paired(first, second)}"
+        + f"; goal half {verdict}" * (contest.own.bits == 4),
     )
     return rows
 
@@ -130,22 +159,18 @@ def paired(first: np.ndarray, second: np.ndarray) -> str:
     return f"{gaps.mean():.2f} +- {gaps.std(ddof=1) / len(gaps) ** 0.5:.2f}"
 
 
-def widths(study: Study, networks: Sequence[str], every: Sequence[int]) -> Rows:
-    rows: Rows = {}
-    for bits, network in itertools.product(every, networks):
-        rows |= compare(study, network, Run("qjax", bits, distilled=True), Run("Qwix", bits))
-    return rows
-
-
-def parts(study: Study) -> None:
-    """What each part of the method gives at W4A4."""
-    for network, both in itertools.product(NETWORKS, (True, False)):
-        compare(study, network, Run("qjax", distilled=both), Run("Qwix", distilled=both))
-    for network in NETWORKS:
-        study.tuned(network, Run("qjax", untrained=True))
-        study.tuned(network, Run("qjax", unfitted=True, untrained=True))
-        study.tuned(network, Run("qjax", distilled=True, unfitted=True))
-        study.tuned(network, Run("qjax", distilled=True, unfrozen=True))
+def parts(study: Study, network: str, contest: Contest, at_2_bits: Run) -> None:
+    """What each part of the method gives at W4A4, and two of them at W2A2."""
+    exact, own, peer = contest
+    compare(study, network, Contest(exact, own, peer._replace(distilled=True)))
+    compare(study, network, Contest(exact, own._replace(distilled=False), peer))
+    print("With one part changed")
+    study.tuned(network, Run("qjax", untrained=True))
+    study.tuned(network, Run("qjax", unfitted=True, untrained=True))
+    for part in ("logits_only", "narrow", "unfitted", "unfrozen"):
+        study.tuned(network, own._replace(**{part: True}))
+    for part in ("logits_only", "narrow"):
+        study.tuned(network, at_2_bits._replace(**{part: True}))
 
 
 def mixed(study: Study) -> None:
@@ -155,7 +180,8 @@ def mixed(study: Study) -> None:
     ):
         recipe = qjax.Recipe(target=target, rules=[{"weights": weights}])
         for title, mix in ((weights["format"], False), ("mixed", True)):
-            study.row("plain", f"{target} {title}", functools.partial(study.untrained, recipe, mix))
+            run = functools.partial(study.untrained, recipe, mix)
+            study.row("plain", f"{target} {title}", run, SEEDS)
 
 
 def plot(rows: Rows, file: pathlib.Path) -> None:
@@ -165,10 +191,10 @@ def plot(rows: Rows, file: pathlib.Path) -> None:
     networks, every = ([*dict.fromkeys(key[i] for key in means)] for i in (0, 2))
     figure, panels = plt.subplots(1, len(networks), figsize=(9, 3.6), layout="constrained")
     for net, panel in zip(networks, np.ravel(panels), strict=True):
-        sizes = [means[net, "qjax", bits][1] / 1000 for bits in every]
-        panel.axhline(means[net, "float", 4][0], color="gray", linestyle=":", label="float")
+        sizes = [means[net, "qjax", bits][BYTES] / 1000 for bits in every]
+        panel.axhline(means[net, "float", 4][TEST], color="gray", linestyle=":", label="float")
         for tool in ("qjax", "Qwix"):
-            panel.plot(sizes, [means[net, tool, bits][0] for bits in every], "o-", label=tool)
+            panel.plot(sizes, [means[net, tool, bits][TEST] for bits in every], "o-", label=tool)
         labels = [f"{size:.1f}\nW{b}A{b}" for size, b in zip(sizes, every, strict=True)]
         panel.set_xticks(sizes, labels)
         panel.set(title=f"{net} CNN", xlabel="packed size, kB", ylabel="test accuracy, %")
@@ -181,19 +207,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=pathlib.Path, help="holds Fashion-MNIST's four .gz files")
     parser.add_argument("--quick", action="store_true", help="only the plain CNN at W4A4")
+    parser.add_argument("--seeds", type=int, default=SEEDS, help="how many to repeat W4A4 with")
     parser.add_argument("--cache", type=pathlib.Path, help="a folder for models and results")
     parser.add_argument("--plot", type=pathlib.Path, help="where to draw accuracy against size")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         (cache := given.cache or pathlib.Path(temporary)).mkdir(parents=True, exist_ok=True)
-        study = Study(given.folder, cache, seeds=(0, 1, 2))
-        rows = (
-            widths(study, ["plain"], [4]) if given.quick else widths(study, [*NETWORKS], [4, 3, 2])
-        )
+        study, rows = Study(given.folder, cache), {}
+        networks, widths = (["plain"], [4]) if given.quick else ([*NETWORKS], [4, 3, 2])
+        for network in networks:
+            contests = {bits: contest_at(bits, study, network) for bits in widths}
+            for contest in contests.values():
+                rows |= compare(study, network, contest)
+            if given.seeds > SEEDS:
+                compare(study, network, contests[4], given.seeds)
+            if not given.quick:
+                parts(study, network, contests[4], contests[2].own)
         if given.plot:
             plot(rows, given.plot)
         if not given.quick:
-            parts(study)
             mixed(study)
 
 
