@@ -30,10 +30,9 @@ def lopsided():
 @pytest.mark.parametrize("preset", ["w4a4", "w8"])
 def test_the_result_fits_beats_the_uniform_recipe_and_can_be_saved(preset, tmp_path):
     model, base = lopsided(), qjax.Recipe.load(preset).model_dump(exclude_unset=True)
-    base["rules"][0]["weights"]["format"] = "int4"
+    base["rules"][0]["weights"] |= {"format": "int4", "narrow": False}
     uniform = calibrated(model, X, recipe=qjax.Recipe(**base))
     before = qjax.report(uniform, X)
-    base["rules"][0]["weights"]["narrow"] = False
     recipe = qjax.mix_precision(
         model, qjax.Recipe(**base), [X], max_bytes=before.bytes_after, formats=["int2", "int8"]
     )
