@@ -8,6 +8,8 @@ import collections
 import dataclasses
 from collections.abc import Callable, Hashable
 
+import jax.numpy as jnp
+
 from qjax.tracing.constants import Fingerprints
 from qjax.tracing.program import Equation, Program, Value
 
@@ -37,7 +39,7 @@ def align(reference: Program, program: Program, parameters: frozenset[int]) -> A
             # Batch statistics stand in for running ones. Any other constant must be the same.
             if value.is_activation or value.is_random or value.leaves - parameters:
                 return value.shape, parameters_of(value), value.is_random
-            return fingerprint(value)
+            return fingerprint(_before_widening(value))
 
         return equation.name, equation.plain_params, tuple(map(operand, equation.inputs))
 
@@ -72,3 +74,12 @@ def align(reference: Program, program: Program, parameters: frozenset[int]) -> A
                 found.live.add(output)
                 found.added.add(output)
     return found
+
+
+def _before_widening(value: Value) -> Value:
+    """A bfloat16 batch norm computes in float32 in train mode only, which changes no parameter."""
+    if value.producer and value.producer.name == "convert_element_type":
+        (source,) = value.producer.inputs
+        if source.dtype in (jnp.bfloat16, jnp.float16) and value.dtype == jnp.float32:
+            return source
+    return value

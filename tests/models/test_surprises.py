@@ -140,6 +140,17 @@ def test_a_functional_loop_that_would_lose_the_ranges_is_told_what_to_do():
     assert gradient()["kernel"][...].any()
 
 
+def test_a_bfloat16_batch_norm_trains_though_only_train_mode_widens_it():
+    own, x = {"dtype": jnp.bfloat16, "rngs": nnx.Rngs(0)}, normal(64, 4)
+    layers = {"a": nnx.Linear(4, 8, **own), "norm": nnx.BatchNorm(8, momentum=0, **own)}
+    model = Net(lambda m, x: nnx.relu(m.norm(m.a(x))), **layers)
+    model(x)
+    wrapped = calibrated(model, x)
+    wrapped.train()
+    assert 0 < relative_error(wrapped(x / 2 + 0.5), model(x / 2 + 0.5)) < 0.03
+    assert relative_error(wrapped.norm.mean[...], model.norm.mean[...]) < 0.02
+
+
 def test_strict_promotion():
     rngs = nnx.Rngs(0)
     layers = {"conv": nnx.Conv(3, 3, (3, 3), rngs=rngs), "norm": nnx.BatchNorm(3, rngs=rngs)}
