@@ -36,6 +36,7 @@ class Run(NamedTuple):
     distilled: bool = False
     logits_only: bool = False
     narrow: bool = False
+    nearest: bool = False  # Whether weights are rounded to nearest, and not with `method: gptq`.
     unfitted: bool = False
     untrained: bool = False
     unfrozen: bool = False  # Whether batch norms stay live to the end.
@@ -88,16 +89,20 @@ class Study:
     def tuned(self, network: str, run: Run, seeds: int = SEEDS) -> np.ndarray:
         return self.row(network, run.title, functools.partial(self._tuned, run), seeds)
 
-    def at_best_rate(self, network: str, run: Run) -> Run:
+    def at_best_rate(self, network: str, run: Run, seeds: int) -> Run:
         runs = [run._replace(rate=rate) for rate in RATES]
-        return max(runs, key=lambda run: self.tuned(network, run)[:, VALIDATION].mean())
+        return max(runs, key=lambda run: self.tuned(network, run, seeds)[:, VALIDATION].mean())
 
     def _tuned(self, run: Run, exact: Any, seed: int) -> list[float]:
         model, format = nnx.clone(exact), {"format": f"int{run.bits}", "learned": True}
         if run.tool == "Qwix":
             model = training.with_qwix(model, run.bits, self.samples[0])
         if run.tool == "qjax":
-            rule = {"weights": format | {"narrow": run.narrow}, "activations": format}
+            weights = format | {
+                "narrow": run.narrow,
+                "method": "nearest" if run.nearest else "gptq",
+            }
+            rule = {"weights": weights, "activations": format}
             model = self.calibrated(model, qjax.Recipe(rules=[rule]), fit=not run.unfitted)
         if not run.untrained:
             frozen, teacher = 0 if run.unfrozen else FROZEN, exact if run.distilled else None
@@ -134,10 +139,20 @@ class Contest(NamedTuple):
     peer: Run
 
 
-def contest_at(bits: int, study: Study, network: str) -> Contest:
-    """Each with the learning rate that is best for it on the validation images."""
-    runs = Run("float"), Run("qjax", bits, distilled=True), Run("Qwix", bits)
-    return Contest(*(study.at_best_rate(network, run) for run in runs))
+def contests_at(widths: list[int], study: Study, network: str, seeds: int) -> dict[int, Contest]:
+    """Each run has the learning rate that is best for it on the validation images.
+
+    For float and W4A4 all `seeds` judge that, since the rates differ by less than three can show.
+    """
+
+    def best(run: Run) -> Run:
+        return study.at_best_rate(network, run, seeds if run.bits == 4 else SEEDS)
+
+    exact = best(Run("float"))
+    return {
+        bits: Contest(exact, best(Run("qjax", bits, distilled=True)), best(Run("Qwix", bits)))
+        for bits in widths
+    }
 
 
 def compare(study: Study, network: str, contest: Contest, seeds: int = SEEDS) -> Rows:
@@ -165,11 +180,11 @@ def parts(study: Study, network: str, contest: Contest, at_2_bits: Run) -> None:
     compare(study, network, Contest(exact, own, peer._replace(distilled=True)))
     compare(study, network, Contest(exact, own._replace(distilled=False), peer))
     print("With one part changed")
-    study.tuned(network, Run("qjax", untrained=True))
-    study.tuned(network, Run("qjax", unfitted=True, untrained=True))
-    for part in ("logits_only", "narrow", "unfitted", "unfrozen"):
+    for changes in ({}, {"unfitted": True}, {"unfitted": True, "nearest": True}):
+        study.tuned(network, Run("qjax", untrained=True, **changes))
+    for part in ("nearest", "logits_only", "narrow", "unfitted", "unfrozen"):
         study.tuned(network, own._replace(**{part: True}))
-    for part in ("logits_only", "narrow"):
+    for part in ("nearest", "logits_only"):
         study.tuned(network, at_2_bits._replace(**{part: True}))
 
 
@@ -207,7 +222,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=pathlib.Path, help="holds Fashion-MNIST's four .gz files")
     parser.add_argument("--quick", action="store_true", help="only the plain CNN at W4A4")
-    parser.add_argument("--seeds", type=int, default=SEEDS, help="how many to repeat W4A4 with")
+    parser.add_argument("--seeds", type=int, default=10, help="how many to repeat W4A4 with")
     parser.add_argument("--cache", type=pathlib.Path, help="a folder for models and results")
     parser.add_argument("--plot", type=pathlib.Path, help="where to draw accuracy against size")
     given = parser.parse_args()
@@ -216,7 +231,7 @@ def main() -> None:
         study, rows = Study(given.folder, cache), {}
         networks, widths = (["plain"], [4]) if given.quick else ([*NETWORKS], [4, 3, 2])
         for network in networks:
-            contests = {bits: contest_at(bits, study, network) for bits in widths}
+            contests = contests_at(widths, study, network, max(given.seeds, SEEDS))
             for contest in contests.values():
                 rows |= compare(study, network, contest)
             if given.seeds > SEEDS:

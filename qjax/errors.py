@@ -13,8 +13,8 @@ class NotCalibratedError(RuntimeError):
 
     def __str__(self) -> str:
         return (
-            f"The model has no {self.args[0]} yet. Call qjax.calibrate, or train it, or restore a "
-            "checkpoint, before you evaluate, convert or export it."
+            f"The model has no {self.args[0]} yet. Call qjax.calibrate or restore a checkpoint "
+            "first. Without gptq in the recipe, training it will do too."
         )
 
 

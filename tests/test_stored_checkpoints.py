@@ -1,4 +1,4 @@
-"""Checkpoints of release 0.1.0 still fill a wrapped model whole, and give its outputs."""
+"""Checkpoints of earlier releases still fill a wrapped model whole, and give its outputs."""
 
 import pathlib
 
@@ -12,7 +12,7 @@ import qjax
 
 STORED = pathlib.Path(__file__).parent / "models" / "stored"
 STATIC = {"weights": {"format": "int8"}, "activations": {"format": "int8", "static": True}}
-RECIPES = {"integer": "int8", "xla": qjax.Recipe(target="xla", rules=[STATIC])}
+RECIPES = {"integer": "int8", "xla": qjax.Recipe(target="xla", rules=[STATIC]), "gptq": "w4a4-gptq"}
 X = np.sin(np.arange(2 * 8 * 8 * 3, dtype=np.float32)).reshape(2, 8, 8, 3)
 
 

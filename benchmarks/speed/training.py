@@ -72,7 +72,7 @@ def for_devices(build: Any, recipe: str, *shape: int) -> dict[str, nnx.Module]:
     """Qwix rounds around float ops, with its `OdmlQatProvider`. It has no int16."""
     model, x = models.filled(build), normal(2, *shape)
     found = {"float": model, "qjax": models.calibrated(model, recipe, x)}
-    if qtype := {"int8": "int8", "w4a4": "int4"}.get(recipe):
+    if qtype := {"int8": "int8", "w4a4": "int4", "w4a4-gptq": "int4"}.get(recipe):
         rule = qwix.QuantizationRule(weight_qtype=qtype, act_qtype=qtype)
         found["Qwix"] = models.with_qwix(model, qwix.OdmlQatProvider([rule], strict=False), x)
     return found
@@ -146,7 +146,7 @@ FEATURES = [
             goals={"large": 1.0} if ON_CPU and recipe == "int8" else {},
             eager=["small"] * (recipe == "int8"),
         )
-        for recipe in ("int8", "w4a4")
+        for recipe in ("int8", "w4a4", "w4a4-gptq")
     ),
     *(
         on_images(name, build, recipe, *((n, 28, 28, 1) for n in (1, 13, 64 * SCALE)), **options)

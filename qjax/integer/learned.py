@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import jax
 
-from qjax.integer import learning
+from qjax.integer import feedback, learning
 from qjax.integer.ops import Params
 
 Ranges = Mapping[str, jax.Array]  # (low, high) by tensor.
@@ -16,16 +16,23 @@ def weights_key(layer: str) -> str:
     return f"{layer}:kernel"
 
 
+def feedback_key(layer: str) -> str:
+    """The name under which the ranges hold a layer's statistics for the method "gptq"."""
+    return f"{layer}:feedback"
+
+
 @dataclasses.dataclass(frozen=True)
 class Learned:
     """Attributes:
     activations: for each learned range, its parameter's name. Tensors on one grid share one.
     weights: for each layer whose weights have learned steps, the number of channels.
+    with_gptq: for those of them with the method "gptq", the number of groups and of a sum's terms.
     leaves: where in the model's state each parameter is. Calibration needs none.
     """
 
     activations: Mapping[str, str] = dataclasses.field(default_factory=dict)
     weights: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    with_gptq: Mapping[str, tuple[int, int]] = dataclasses.field(default_factory=dict)
     leaves: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
     @property
@@ -38,6 +45,16 @@ class Learned:
     def range_shapes(self) -> dict[str, tuple[int, ...]]:
         by_channel = {weights_key(layer): (count, 2) for layer, count in self.weights.items()}
         return {**dict.fromkeys(self.activations, (2,)), **by_channel}
+
+    @property
+    def feedback_shapes(self) -> dict[str, tuple[int, ...]]:
+        layers = self.with_gptq.items()
+        return {feedback_key(layer): feedback.stored_shape(*sizes) for layer, sizes in layers}
+
+    def calibrated(self, layer: str, known: Ranges) -> Params:
+        """The params that a layer with learned steps takes from the ranges."""
+        own = {"feedback": known[feedback_key(layer)]} if layer in self.with_gptq else {}
+        return own | {"limit": known[weights_key(layer)][:, 1]}
 
     def stretches(self, state: Sequence[jax.Array]) -> dict[str, jax.Array]:
         """For each learned range, its correction in octaves."""
@@ -59,7 +76,7 @@ class Learned:
         """The params and the ranges of the graph, with what has been learned."""
         stretches, params = self.stretches(state), dict(params)
         for layer in self.weights:
-            key = weights_key(layer)
-            params[layer] = params[layer] | {"limit": known[key][:, 1], "stretch": stretches[key]}
+            stretch = stretches[weights_key(layer)]
+            params[layer] = params[layer] | self.calibrated(layer, known) | {"stretch": stretch}
         moved = {key: learning.stretched(known[key], stretches[key]) for key in self.activations}
         return params, {**known, **moved}

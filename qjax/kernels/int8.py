@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from qjax.kernels.sharding import gathered, is_local
+from qjax.kernels.sharding import gathered, is_local, reshaped
 from qjax.kernels.windows import MAX_UNROLLED_TAPS, Window
 
 # Sums of up to this many products stay below 2^24, where float32 is exact.
@@ -93,14 +93,14 @@ def _aligned(x: jax.Array, *axes: int) -> jax.Array:
 
 
 def _conv_by_patches(padded: jax.Array, weights: jax.Array, window: Window) -> jax.Array:
-    patches, (*_, channels, outputs) = window.patches(padded), weights.shape
+    *_, channels, outputs = weights.shape
     groups = padded.shape[3] // channels
     if groups == 1:
-        return matmul(patches, weights.reshape(-1, outputs))
-    rows = patches.reshape(-1, window.taps, groups, channels).transpose(2, 0, 1, 3)
+        return matmul(window.patches(padded), weights.reshape(-1, outputs))
     matrices = weights.reshape(-1, groups, outputs // groups).transpose(1, 0, 2)
-    sums = jax.vmap(matmul)(rows.reshape(*rows.shape[:2], -1), matrices)
-    return sums.transpose(1, 0, 2).reshape(*patches.shape[:3], outputs)
+    sums = jax.vmap(matmul)(window.rows(padded, groups), matrices)
+    places = jax.eval_shape(window.patches, padded).shape[:3]
+    return reshaped(sums.transpose(1, 0, 2), (*places, outputs))
 
 
 def _matmul(x: jax.Array, weights: jax.Array) -> jax.Array:

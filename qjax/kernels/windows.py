@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from qjax.kernels.sharding import reshaped
+
 Pair = tuple[int, int]
 # Past this many taps, compiling a slice for each costs more than it saves.
 MAX_UNROLLED_TAPS = 49
@@ -54,6 +56,11 @@ class Window:
     def patches(self, padded: jax.Array) -> jax.Array:
         """[N, H, W, taps * C]: each window's contents, in the order of HWIO weights."""
         return jnp.concatenate(self.along(jnp.concatenate(self.along(padded, 1), -1), 0), -1)
+
+    def rows(self, padded: jax.Array, groups: int) -> jax.Array:
+        """[group, N * H * W, taps * C / groups]: what each output of a convolution reads."""
+        patches = reshaped(self.patches(padded), (-1, self.taps, groups, padded.shape[3] // groups))
+        return patches.transpose(2, 0, 1, 3).reshape(groups, len(patches), -1)
 
     def reduce(
         self, padded: jax.Array, combine: Callable[..., jax.Array], initial: Any

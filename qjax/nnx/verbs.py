@@ -88,8 +88,8 @@ def calibrate(
 
     Learned step sizes start anew, from the ranges with the least squared error.
 
-    With the method "gptq" it also moves the wrapped model's weights onto their grids. Nothing
-    else changes: not the mode, the batch statistics, a cache or the random streams. NaN,
+    With the method "gptq" for XLA it also moves the wrapped model's weights onto their grids.
+    Nothing else changes: not the mode, the batch statistics, a cache or the random streams. NaN,
     infinities and mask values such as -1e30 do not count towards a range.
 
     Args:

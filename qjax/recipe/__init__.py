@@ -49,9 +49,13 @@ class Recipe(Section, frozen=True):
         return self
 
     @property
+    def has_gptq(self) -> bool:
+        return any(rule.weights and rule.weights.method == "gptq" for rule in self.rules)
+
+    @property
     def fits_weights(self) -> bool:
         """Whether calibration changes weights."""
-        return any(rule.weights and rule.weights.method == "gptq" for rule in self.rules)
+        return self.target == "xla" and self.has_gptq
 
     @property
     def learns_weight_steps(self) -> bool:

@@ -32,6 +32,7 @@ class Width(NamedTuple):
     bits: int = 8
     learned: bool = False
     narrow: bool = True  # Whether weights leave out the lowest code.
+    gptq: bool = False  # Whether weights make up for each other's rounding.
 
 
 class Format(Section, frozen=True):
@@ -76,9 +77,16 @@ class Format(Section, frozen=True):
 
 
 class WeightFormat(Format, frozen=True):
-    """With the `method` "gptq", calibration fits the weights and their ranges to the data."""
+    """With the `method` "gptq", the weights make up for each other's rounding errors.
+
+    For XLA, calibration rounds them so once. An integer model does it in every call.
+    """
 
     method: Annotated[str, one_of(("nearest", "gptq"))] = "nearest"
+
+    @property
+    def width(self) -> Width:
+        return super().width._replace(gptq=self.method == "gptq")
 
     @pydantic.model_validator(mode="after")
     def _check_method(self) -> Self:
@@ -158,7 +166,7 @@ class Rule(Section, frozen=True):
         for key in sorted({"weights", "activations"} & self.model_fields_set):
             if (format := getattr(self, key)) is None:
                 return f"an integer model cannot leave {key} in float"
-            choices = {"format", "learned", *["narrow"] * (key == "weights")}
+            choices = {"format", "learned", *["narrow", "method"] * (key == "weights")}
             if others := format.model_fields_set - choices:
                 return f"an integer model has no choice of {key}.{min(others)}"
             wide = ["int16"] * (key == "activations")
@@ -167,6 +175,8 @@ class Rule(Section, frozen=True):
                 return f"an integer model's {key} are {widths}, not {format.format}"
             if format.narrow is False and format.format == "int8":
                 return "an integer model's int8 weights are narrow, since LiteRT forbids -128"
+            if format.width.gptq and not format.learned:
+                return "in an integer model, gptq needs `learned: true`"
             if format.learned and format.format in wide:
                 return "an integer model does not learn the step size of int16 activations"
         return None

@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from rich.console import Console
 from rich.progress import track
 
 from qjax.kernels.sharding import replicated
 from qjax.numerics.ranges import flipped, moving_average
+from qjax.tuning.integer import feedback_from, input_moments
 from qjax.wrapping.arguments import Arguments, each_batch
 from qjax.wrapping.calls import are_set, initial_steps, ranges_for
-from qjax.wrapping.engines import Ranges, engine_for
+from qjax.wrapping.engines import ForIntegers, Ranges, engine_for
 from qjax.wrapping.fitting import (
     Leaves,
     check_not_rounded,
@@ -73,9 +75,11 @@ def calibrate(
 def _activation_ranges(calls: Iterable[Prepared]) -> tuple[Ranges, Ranges]:
     ranges: Ranges = {}
     means: Ranges = {}
+    totals: dict[str, np.ndarray] = {}
     for count, (call, state, inputs) in enumerate(calls):
-        extremes, best, steps = _observe(call, state, inputs)
+        extremes, best, moments, steps = _observe(call, state, inputs)
         means = _mean(means, best, count / (count + 1)) if means else best
+        totals |= {name: totals.get(name, 0) + np.asarray(x, float) for name, x in moments.items()}
         # Waiting keeps a lazy source of batches from running ahead and filling the memory.
         ranges = jax.block_until_ready(_union(ranges, extremes))
     ranges |= means
@@ -85,18 +89,19 @@ def _activation_ranges(calls: Iterable[Prepared]) -> tuple[Ranges, Ranges]:
         raise ValueError(
             f"Calibration saw no finite value in {unset[0]!r}. Check data and weights."
         )
-    return ranges, steps
+    return ranges | feedback_from(totals), steps
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _observe(call: Call, state: list[Any], inputs: list[Any]) -> tuple[Ranges, Ranges, Ranges]:
+def _observe(call: Call, state: list[Any], inputs: list[Any]) -> tuple[Ranges, ...]:
     engine = engine_for(call, state, inputs)
     # Each process reads the ranges, so each needs them whole.
     seen = jax.tree.map(replicated, engine.run(state, inputs, None)[1])
     ranges = ranges_for(engine, seen, required=False)
     ranges = {name: x for name, x in ranges.items() if engine.range_kinds[name] != FITTED}
     best = {name: ranges.pop(name) for name in engine.learned.range_shapes}
-    return ranges, best, initial_steps(engine.learned)
+    moments = input_moments(engine.lifted, state, inputs) if isinstance(engine, ForIntegers) else {}
+    return ranges, best, moments, initial_steps(engine.learned)
 
 
 @jax.jit

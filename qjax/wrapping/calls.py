@@ -40,8 +40,10 @@ def run(
 ) -> tuple[Any, Changes, QuantizerState | None]:
     """The output, the variables that changed, and the quantizer's new state unless it is frozen."""
     mode = mode._replace(frozen=mode.frozen or call.recipe.fits_weights)
-    if mode.frozen and not mode.complete and not _are_traced(quantizer.ranges):
-        mode = in_eval_mode(quantizer.ranges)._replace(check_recipe=mode.check_recipe)
+    reads_ranges = mode.frozen or call.recipe.has_gptq
+    if reads_ranges and not mode.complete and not _are_traced(quantizer.ranges):
+        found = in_eval_mode(quantizer.ranges)
+        mode = mode._replace(complete=found.complete, empty=found.empty)
     return _run(call, mode, state, inputs, quantizer)
 
 
@@ -66,10 +68,14 @@ def checked(engine: Engine, ranges: Ranges, mode: Mode) -> Ranges:
     A static range that is empty gives way to the data's own, so some may be. A fitted one cannot.
     """
     engine.check_ships()
+    return _if_set(engine, ranges, mode)
+
+
+def _if_set(engine: Engine, ranges: Ranges, mode: Mode) -> Ranges:
     fitted = _of_kind(FITTED, engine, ranges)
     if mode.complete or not (needed := fitted or _of_kind(STATIC, engine, ranges)):
         return ranges
-    enough, missing = (jnp.all, "fitted weights") if fitted else (jnp.any, "activation ranges")
+    enough, missing = (jnp.all, engine.fitted) if fitted else (jnp.any, "activation ranges")
     if (any if fitted else all)(name in mode.empty for name in needed):
         raise NotCalibratedError(missing)
     return ranges | if_calibrated(enough(_which_are_set(needed)), needed, missing)
@@ -82,7 +88,7 @@ def _run(
     engine, recipe = engine_for(call, state, inputs), call.recipe
     if mode.check_recipe:
         check_recipe_fits(call, [engine])
-    ranges = lax.stop_gradient(ranges_for(engine, quantizer.ranges, mode.frozen))
+    ranges = lax.stop_gradient(ranges_for(engine, quantizer.ranges, mode.frozen or recipe.has_gptq))
 
     def from_this_batch(ranges: Ranges) -> Ranges:
         seen = engine.run(*lax.stop_gradient((state, inputs)), None)[1]
@@ -97,7 +103,9 @@ def _run(
         (output, changes), _ = engine.run(state, inputs, ranges, mode.complete)
         return output, changes, None
 
-    if engine.needs_all_ranges and not mode.complete:
+    if _of_kind(FITTED, engine, ranges):  # Training cannot find those.
+        ranges = _if_set(engine, ranges, mode)
+    elif engine.needs_all_ranges and not mode.complete:
         ranges = _unless_set(ranges, from_this_batch, jnp.any)
     step = quantizer.step
     started = step >= recipe.start_step if recipe.start_step else None

@@ -18,7 +18,7 @@ from qjax.tracing.program import trace
 from qjax.wrapping.integer import lift_call
 from qjax.wrapping.subject import Call
 from qjax.xla.engine import XlaEngine
-from qjax.xla.roundings import STATIC
+from qjax.xla.roundings import FITTED, STATIC
 from qjax.xla.survey import ACTIVATION, survey
 
 Ranges = dict[str, jax.Array]
@@ -28,6 +28,7 @@ class ForXla:
     needs_all_ranges = False
     has_live_layers = False
     learned = Learned()
+    fitted = "fitted weights"  # What an error calls its ranges of that kind.
 
     def __init__(self, call: Call, state: Sequence[Any], inputs: Sequence[Any]) -> None:
         leaves = call.subject.leaves()
@@ -68,6 +69,7 @@ class ForXla:
 class ForIntegers:
     needs_all_ranges = True
     quantizes = True
+    fitted = "statistics for gptq"
 
     def __init__(self, call: Call, state: Sequence[Any], inputs: Sequence[Any]) -> None:
         self.lifted = lift_call(call, state, inputs)
@@ -78,6 +80,8 @@ class ForIntegers:
         graph, self.learned = self.lifted.graph, self.lifted.learned
         self.range_shapes = dict.fromkeys(graph.range_names, (2,)) | self.learned.range_shapes
         self.range_kinds = dict.fromkeys(self.range_shapes, STATIC)
+        self.range_kinds |= dict.fromkeys(self.learned.feedback_shapes, FITTED)
+        self.range_shapes |= self.learned.feedback_shapes
         self.layers = {n.name: kind_of(n.op) for n in graph.nodes if not n.op.keeps_grid}
         self.layers.setdefault("output", "output")
         self.with_weights = {n.name for n in graph.nodes if isinstance(n.op, Weighted | Lookup)}

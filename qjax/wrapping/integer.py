@@ -51,7 +51,8 @@ def convert(call: Call, state: Sequence[Any], ranges: Mapping[str, jax.Array]) -
         return lift_call(call, state, list(inputs))
 
     lifted = lift_at([x.shape for x in example.inputs])
-    for name in (*lifted.graph.range_names, *lifted.learned.range_shapes):
+    learned = lifted.learned
+    for name in (*lifted.graph.range_names, *learned.range_shapes, *learned.feedback_shapes):
         if name not in ranges or not is_set(ranges[name]).all():
             raise NotCalibratedError(f"range for {name!r}")
     graph, numbers = conversion.convert(lifted, lift_at, [*map(_within_reach, state)], ranges)

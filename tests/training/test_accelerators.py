@@ -24,6 +24,7 @@ IN_TRAINING = {
     "int8-dynamic": ON_CODES + IN_FLOAT * 2,
     # A further float matmul finds the ranges of a model that has none yet.
     **dict.fromkeys(["int8", "w4a8", "w4a4"], ON_CODES + IN_FLOAT * 3),
+    "w4a4-gptq": ON_CODES + IN_FLOAT * 4,  # Two pass on the weights' rounding errors.
     "int16x8": ON_CODES * 2 + IN_FLOAT * 3,  # One for each byte of an input.
     **dict.fromkeys(["w8", "w4", "w4-gptq", "nf4", "mxfp4"], IN_FLOAT * 3),
 }
@@ -37,6 +38,8 @@ def training_step(preset, x):
     if qjax.Recipe.load(preset).fits_weights:
         ranges = jnp.broadcast_to(jnp.array([-1.0, 1.0]), (x.shape[1] // 128, 32, 2))
         state = QuantizerState({"params:weights": ranges}, jnp.int32(0))
+    elif quantized.recipe.has_gptq:
+        state = quantized.calibrate(normal(x.shape[1], 32), [x])
 
     def loss(w, x):
         params = quantized.with_steps(w) if quantized.recipe.target == "integer" else w
@@ -111,3 +114,13 @@ def test_a_converted_integer_model_gives_the_cpus_bits():
     imodel, run = qjax.convert(qmodel), jax.jit(lambda model, x: model(x))
     on_cpu = run(*jax.device_put((imodel, x), jax.devices("cpu")[0]))
     np.testing.assert_array_equal(run(imodel, x), on_cpu)
+
+
+@gpu
+def test_gptq_in_an_integer_model_chooses_the_cpus_codes():
+    x, w = normal(64, 1) + normal(64, 131) / 4, normal(131, 45)
+    quantized = qjax.transform(lambda w, x: x @ w, "w4a4-gptq", x)
+    arguments = quantized.with_steps(w), x, quantized.calibrate(w, [x])
+    run = jax.jit(lambda params, x, state: quantized(params, x, state=state))
+    on_cpu = run(*jax.device_put(arguments, jax.devices("cpu")[0]))
+    np.testing.assert_array_equal(run(*arguments), on_cpu)

@@ -211,3 +211,14 @@ def test_an_integer_model_trains_as_on_one_device(layout, kind):
         for key in ("params", "gradients"):
             assert_sharded_alike(results[key][layer]["kernel"], getattr(model, layer).kernel)
     assert_replicated(results["state"]["qjax"])
+
+
+def test_a_grouped_convolution_with_gptq_under_explicit_sharding():
+    def make():
+        return nnx.Conv(4, 8, (3, 3), feature_group_count=2, rngs=nnx.Rngs(0))
+
+    expected, _ = trained(make(), "w4a4-gptq", IMAGES)
+    with sharded(model := make(), IMAGES, LAYOUTS["data"], AxisType.Explicit) as x:
+        results, _ = trained(model, "w4a4-gptq", x)
+    assert_matches(results, expected)
+    assert_replicated(results["state"]["qjax"])

@@ -101,7 +101,7 @@ def lift(
         for name in whole.range_names
         if widths[name].learned
     }
-    learned = Learned(activations, builder.learned_weights, step_leaves)
+    learned = Learned(activations, builder.learned_weights, builder.with_gptq, step_leaves)
     return Lifted(program, whole, builder.layers, builder.params, learned, frozenset(builder.flags))
 
 

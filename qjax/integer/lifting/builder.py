@@ -68,6 +68,7 @@ class Builder:
         self.layers: list[Layer] = []
         self.params: dict[str, MakeParams] = {}
         self.learned_weights: dict[str, int] = {}  # The number of channels, by layer.
+        self.with_gptq: dict[str, tuple[int, int]] = {}  # Groups, and terms of a sum, by layer.
         self.lookups: dict[str, int] = {}  # The number of rows, by embedding.
         self.flags: set[str] = set()  # The tensors that hold only 0 and 1.
         self.norms: set[str] = set()  # The nodes that give a norm its gain and bias.

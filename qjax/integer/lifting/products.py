@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import jax
@@ -44,7 +45,7 @@ def conv(builder: Builder, equation: Equation) -> None:
         layout.pair(params[name], 1) for name in ("window_strides", "rhs_dilation")
     )
     op = ops.Conv(Window((size[0], size[1]), strides, padding, dilation))
-    _end_weighted(builder, op, tensor, kernel, weights, y, outputs)
+    _end_weighted(builder, op, tensor, kernel, weights, y, outputs, params["feature_group_count"])
 
 
 def dot(builder: Builder, equation: Equation) -> None:
@@ -92,6 +93,7 @@ def _end_weighted(
     kernel_groups: Sequence[layout.Axes],
     product: Value,
     output_groups: Sequence[layout.Axes],
+    groups: int = 1,
 ) -> None:
     def weights(resolve: Resolve) -> jax.Array:
         array = jnp.asarray(resolve(kernel), jnp.float32)
@@ -105,6 +107,8 @@ def _end_weighted(
     op = dataclasses.replace(op, top_code=2 ** (width.bits - 1) - 1, narrow=width.narrow)
     if width.learned:
         builder.learned_weights[name] = epilogue.channels
+    if width.gptq:
+        builder.with_gptq[name] = groups, math.prod(kernel.shape) // epilogue.channels
     tensor = emit_weighted(builder, op, tensor, weights, epilogue, name)
     tensor = builder.emit_all(layout.split_axes(product.shape, output_groups), tensor)
     builder.end(epilogue.end, tensor, product)

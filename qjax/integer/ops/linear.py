@@ -40,6 +40,9 @@ class Conv(Weighted):
     def products(self, codes: jax.Array, weights: jax.Array, zero_point: jax.Array) -> jax.Array:
         return int8.conv(self.window.pad(gathered(codes, 1), zero_point), weights, self.window)
 
+    def rows(self, x: jax.Array, groups: int) -> jax.Array:
+        return self.window.rows(self.window.pad(x, 0), groups)
+
 
 @dataclasses.dataclass(frozen=True)
 class ScaledSum(Weighted):
@@ -69,7 +72,7 @@ class ScaledSum(Weighted):
     ) -> tuple[jax.Array, jax.Array]:
         # The rounding of a single weight is an error of gain, which no sum averages out. So try
         # each code, and keep the factor with the smallest worst-case error in output steps.
-        tops = np.arange(1, self._top(terms) + 1, dtype=np.float32)[:, None]
+        tops = np.arange(1, self._ends(terms)[1] + 1, dtype=np.float32)[:, None]
         numerators, divisors = self._factor_for(tops, largest[None], bias[None], terms)
         inverse = divide(divisors, numerators)
         weight = fence(largest[None] * inverse)

@@ -92,7 +92,8 @@ class ScaledSum16(Weighted16, ScaledSum):
         self, largest: jax.Array, bias: jax.Array, terms: int
     ) -> tuple[jax.Array, jax.Array]:
         # With a whole code for the one weight, the factor alone sets the gain.
-        code = jnp.clip(jnp.floor(fence(largest * _largest_inverse(bias))), 1, self._top(terms))
+        _, top = self._ends(terms)
+        code = jnp.clip(jnp.floor(fence(largest * _largest_inverse(bias))), 1, top)
         return self._factor_for(code, largest, bias, terms)
 
 

@@ -18,7 +18,7 @@ from qjax.integer import derivation, learning, ops
 from qjax.integer.graph import Node
 from qjax.integer.lifting import Lifted
 from qjax.tuning.integer.editing import Editor
-from qjax.tuning.integer.sweep import Batch, real_inputs
+from qjax.tuning.integer.sweep import Batch, real_tensors
 
 _PASSED = ops.Reshape | ops.MaxPool | ops.ScaledSum
 _MAX_FACTOR = 8
@@ -80,11 +80,8 @@ def _samples(
     lifted: Lifted, count: int, state: Sequence[Any], inputs: Sequence[Any]
 ) -> dict[str, jax.Array]:
     """[channel, value] at the end of each path that keeps channels apart, by its first layer."""
-    params, tensors = derivation.evaluate_params(lifted, state), real_inputs(lifted, inputs)
-    for node in lifted.graph.nodes:
-        reals = [tensors[name] for name in node.inputs]
-        tensors[node.name] = node.op.real(params.get(node.name, {}), *reals)
-    samples = {}
+    params = derivation.evaluate_params(lifted, state)
+    tensors, samples = real_tensors(lifted, params, inputs), {}
     for first, *between, second in _paths(lifted):
         channels, x = tensors[first.name].shape[-1], tensors[second.inputs[0]]
         pools = [node for node in between if not isinstance(node.op, ops.Reshape)]

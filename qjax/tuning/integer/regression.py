@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from qjax.integer import ops
+from qjax.integer.feedback import grouped, ungrouped
 from qjax.integer.grid import Grid
 from qjax.integer.signals import Signal
 
@@ -36,7 +37,7 @@ def fit(
 ) -> Fit | None:
     """None if the inputs or the params are not finite."""
     shape, (lowest, top) = params["weights"].shape, op.ends(params["weights"])
-    original = _grouped(params["weights"], inputs[0].real.shape[-1] // shape[-2])
+    original = grouped(params["weights"].astype(float), inputs[0].real.shape[-1] // shape[-2])
     count, mean, mean_error, covariance, cross = _moments(op, original, site.inputs[0], inputs)
     if not all(np.isfinite(x).all() for x in (covariance, cross, *params.values())):
         return None
@@ -80,16 +81,19 @@ def fit(
     )
 
 
+def error_shares(covariance: np.ndarray) -> np.ndarray:
+    """[..., input, earlier input]: how much of the earlier one's rounding error an input takes."""
+    factor = np.linalg.cholesky(covariance[..., ::-1, ::-1])[..., ::-1, ::-1]
+    return np.tril((factor / factor.diagonal(0, -2, -1)[..., None, :]).swapaxes(-1, -2), -1)
+
+
 class _Rounder:
     """GPTQ (Frantar et al., 2022): each input's weights make up for the errors of earlier ones."""
 
     def __init__(self, covariance: np.ndarray, lowest: int, top: int) -> None:
-        rising = np.argsort(covariance.diagonal(0, 1, 2).sum(0))
-        factor = np.linalg.cholesky(covariance[:, rising][:, :, rising])[:, ::-1, ::-1]
-        self._shares = np.ascontiguousarray(
-            (factor / factor.diagonal(0, 1, 2)[:, None]).swapaxes(1, 2)
-        )
-        self._order, self._ends = rising[::-1], (lowest, top)
+        order = np.argsort(covariance.diagonal(0, 1, 2).sum(0))[::-1]
+        self._shares = np.ascontiguousarray(error_shares(covariance[:, order][:, :, order]))
+        self._order, self._ends = order, (lowest, top)
 
     def __call__(self, scaled: np.ndarray) -> np.ndarray:
         scaled, errors = scaled[:, self._order], np.zeros(scaled.shape)
@@ -125,14 +129,7 @@ def _rows(
     op: ops.Weighted, groups: int, real: jax.Array, codes: jax.Array, zero_point: jax.Array
 ) -> list[jax.Array]:
     """What each output reads, as [group, row, input]: reals, and codes less the zero point."""
-
-    def rows(x: jax.Array) -> jax.Array:
-        width = x.shape[-1] // groups
-        x = op.window.patches(op.window.pad(x, 0)) if isinstance(op, ops.Conv) else x
-        x = x.reshape(-1, x.shape[-1] // (groups * width), groups, width)
-        return x.transpose(2, 0, 1, 3).reshape(groups, len(x), -1)
-
-    return [rows(real), rows(codes.astype(zero_point.dtype) - zero_point)]
+    return [op.rows(x, groups) for x in (real, codes.astype(zero_point.dtype) - zero_point)]
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -145,9 +142,5 @@ def _largest(op: ops.Weighted, params: ops.Params) -> jax.Array:
     return op.largest(params)
 
 
-def _grouped(weights: np.ndarray, groups: int) -> np.ndarray:
-    return weights.astype(float).reshape(-1, groups, weights.shape[-1] // groups).swapaxes(0, 1)
-
-
 def _ungrouped(weights: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    return weights.swapaxes(0, 1).reshape(shape).astype(np.float32)
+    return ungrouped(weights, shape).astype(np.float32)

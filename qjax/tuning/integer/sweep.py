@@ -32,15 +32,26 @@ def real_inputs(lifted: Lifted, inputs: Sequence[Any]) -> dict[str, jax.Array]:
     return {port.name: jnp.where(usable(x), x, 0) for port, x in named}
 
 
+def real_tensors(
+    lifted: Lifted, params: Mapping[str, ops.Params], inputs: Sequence[Any]
+) -> dict[str, jax.Array]:
+    """Every tensor of the float model, by name."""
+    tensors = real_inputs(lifted, inputs)
+    for node in lifted.graph.nodes:
+        reals = [tensors[name] for name in node.inputs]
+        tensors[node.name] = node.op.real(params.get(node.name, {}), *reals)
+    return tensors
+
+
 def round_layers(
     editor: Editor, batches: Sequence[Batch], known: Ranges, track: Callable[..., Iterable[Any]]
 ) -> dict[str, jax.Array]:
     """Fits each layer in turn to the codes that reach it. Returns the new ranges of weights."""
     graphs = {lifted for lifted, _ in batches}
     numbers = {lifted: _params_and_grids(lifted, editor.state, known) for lifted in graphs}
-    first, ranges = batches[0].lifted, {}
+    first, ranges, known = batches[0].lifted, {}, jax.device_get(known)
     shipped = {
-        name: _with_limit(numbers[first][0][name], np.asarray(known[weights_key(name)])[:, 1])
+        name: _unstretched(numbers[first][0][name] | first.learned.calibrated(name, known))
         for name in first.learned.weights
     }
     walks = [_walk(batch, *numbers[batch.lifted], shipped) for batch in batches]
@@ -54,14 +65,14 @@ def round_layers(
         fit = regression.fit(node.op, params, site, inputs, has_bias)
         if fit and (new := layer.with_weights(leaves, fit.weights)):
             editor.keep(leaves := layer.with_bias(new, fit.bias) or new)
-            shipped[node.name] = _with_limit(layer.params(leaves), fit.limit)
+            shipped[node.name] = params | layer.params(leaves) | {"limit": fit.limit}
             ranges[weights_key(node.name)] = jax.device_put(np.stack([-fit.limit, fit.limit], -1))
     return ranges
 
 
-def _with_limit(params: ops.Params, limit: np.ndarray) -> ops.Params:
+def _unstretched(params: ops.Params) -> ops.Params:
     """The params of a layer whose learned steps have just been calibrated."""
-    return params | {"limit": limit, "stretch": np.zeros_like(limit)}
+    return params | {"stretch": np.zeros_like(params["limit"])}
 
 
 def _params_and_grids(lifted: Lifted, state: Sequence[Any], known: Ranges) -> tuple[Any, Any]:
