@@ -12,10 +12,7 @@ class NotCalibratedError(RuntimeError):
         super().__init__(missing)
 
     def __str__(self) -> str:
-        return (
-            f"The model has no {self.args[0]} yet. Call qjax.calibrate or restore a checkpoint "
-            "first. Without gptq in the recipe, training it will do too."
-        )
+        return f"The model has no {self.args[0]} yet. Call qjax.calibrate, or restore a checkpoint."
 
 
 class RecipeError(ValueError):

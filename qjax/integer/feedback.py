@@ -49,7 +49,8 @@ def round_weights(
     """
     weights, mean_unit = grouped(scaled, len(feedback)), 2.0**grid.bits / _MOST
     shares = _whole(feedback[..., :_ORDER, :, 0] * _PARTS)
-    order = feedback[..., _ORDER, :, :1].astype(jnp.int32)
+    # Sorted twice, the order is a permutation even if the user has averaged the model's state.
+    turn_of = feedback[..., _ORDER, :, :1].argsort(2)
     mean = _whole(divide(feedback[..., _MEAN, :, 0], grid.scale * mean_unit))
 
     def turn(errors: jax.Array, now: Any) -> tuple[jax.Array, jax.Array]:
@@ -57,10 +58,10 @@ def round_weights(
         codes = jnp.clip(jnp.rint(wanted + _weighted(own_shares, errors) * _PARTS**-2), *ends)
         return errors.at[:, :, index].set(_whole((wanted - codes) * _PARTS)), codes.astype(jnp.int8)
 
-    rows = jnp.take_along_axis(in_blocks(weights), order, 2)
+    rows = jnp.take_along_axis(in_blocks(weights), turn_of.argsort(2), 2)
     turns = jnp.arange(rows.shape[2]), jnp.moveaxis(rows, 2, 0), jnp.moveaxis(shares, 2, 0)
     errors, codes = lax.scan(turn, jnp.zeros_like(rows), turns)
-    codes = jnp.take_along_axis(jnp.moveaxis(codes, 0, 2), order.argsort(2), 2)
+    codes = jnp.take_along_axis(jnp.moveaxis(codes, 0, 2), turn_of, 2)
     codes = codes.reshape(len(weights), -1, weights.shape[-1])[:, : weights.shape[1]]
     lacking = _weighted(mean, errors).astype(jnp.int32).sum(1).ravel()
     return ungrouped(codes, scaled.shape), lacking.astype(jnp.float32) * (mean_unit / _PARTS)

@@ -57,7 +57,8 @@ def test_a_live_batch_norm_does_not_correct_the_mean_a_second_time(activations):
     model = dense(16, nnx.BatchNorm(32, momentum=0, rngs=nnx.Rngs(0)))
     model(x)
     wrapped = calibrated(model, x, recipe=recipe(activations=activations))
-    qjax.reestimate_batch_norm(wrapped, [x])
+    with jax.numpy_dtype_promotion("strict"):
+        qjax.reestimate_batch_norm(wrapped, [x])
     assert np.abs(wrapped(x).mean(0)).max() < 0.1
 
 
@@ -106,13 +107,21 @@ def test_linen_needs_calibration_even_to_train():
     np.testing.assert_array_equal(converted(x), wrapped.apply(variables, x))
 
 
-@pytest.mark.parametrize("x", [np.zeros((1, 8)), np.full((3, 8), 1e3), [[np.nan, *range(7)]]])
+@pytest.mark.parametrize("x", [np.zeros((1, 8)), np.full((4096, 64), 0.3), [[np.nan, *range(7)]]])
 def test_a_function_takes_inputs_that_have_no_variance(x):
-    x, kernel = np.float32(x), normal(8, 32)
+    x, kernel = np.float32(x), normal(len(x[0]), 32)
     function = qjax.transform(lambda kernel, x: x @ kernel, recipe(), x)
     state, x = function.calibrate(kernel, [x]), np.nan_to_num(x)
     found = function(function.with_steps(kernel), x, state=state)
     assert relative_error(found + 1, x @ kernel + 1) < 0.05
+
+
+def test_an_average_of_the_state_keeps_each_weight_with_its_input():
+    x, kernel = normal(256, 64), normal(64, 8)
+    function = qjax.transform(lambda kernel, x: x @ kernel, recipe(), x)
+    first, second = (function.calibrate(kernel, [half]) for half in np.split(x, 2))
+    state = first._replace(ranges=optax.incremental_update(first.ranges, second.ranges, 0.1))
+    assert relative_error(function(function.with_steps(kernel), x, state=state), x @ kernel) < 0.3
 
 
 def test_gptq_needs_learned_steps():

@@ -103,7 +103,7 @@ class Weighted(Coded):
         acc = self.products(x.codes, codes, site.inputs[0].zero_point)
         acc -= along_channels(self._zero_point_sum(codes, site), acc)
         if lacking is not None:  # The shipped bias holds this, so the running mean must not.
-            acc += along_channels(lacking, acc)
+            acc = acc.astype(jnp.float32) + along_channels(lacking, acc)
         # XLA's CPU backend would repeat a product, and the sum before it, for each reader.
         return straight_through(divide(acc, per_unit), y)
 

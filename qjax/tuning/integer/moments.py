@@ -1,5 +1,7 @@
 """What calibration measures for weights with the method "gptq": how their inputs move together."""
 
+import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,7 +20,8 @@ from qjax.tuning.integer.sweep import real_tensors
 
 # Ten times GPTQ's usual damping: the inputs change in training, and the shares do not.
 _DAMPING = 0.1
-_FLOAT32_MARGIN = 1e-4  # Of the mean square, since the variance is a difference of two sums.
+_FLOOR = 1e-4  # Of the mean square. Less variance than that is lost when inputs are rounded.
+_SAMPLE = 2**24  # About as many of a batch's inputs count, each once for each sum that it is in.
 
 
 def input_moments(
@@ -32,7 +35,9 @@ def input_moments(
     for node in lifted.graph.nodes:
         if isinstance(node.op, ops.Weighted) and node.name in lifted.learned.with_gptq:
             x, (groups, _) = gathered(tensors[node.inputs[0]]), lifted.learned.with_gptq[node.name]
-            rows = feedback.in_blocks(node.op.rows(jnp.where(usable(x), x, 0), groups).mT)
+            rows_of = functools.partial(node.op.rows, groups=groups)
+            x = x[:: math.ceil(jax.eval_shape(rows_of, x).size / _SAMPLE)]
+            rows = feedback.in_blocks(rows_of(jnp.where(usable(x), x, 0)).mT)
             rows = jnp.concatenate([rows, jnp.ones_like(rows[:, :, :1])], 2)
             products = jnp.matmul(rows, rows.mT, precision="highest")
             sums[feedback_key(node.name)] = replicated(products)
@@ -50,8 +55,10 @@ def _feedback(sums: np.ndarray) -> np.ndarray:
     means = sums / sums[..., -1:, -1:]
     squares, mean = means[..., :-1, :-1], means[..., -1, :-1]
     covariance = squares - mean[..., None] * mean[..., None, :]
-    damping = _DAMPING * covariance + _FLOAT32_MARGIN * squares
-    damping = damping.diagonal(0, -2, -1).mean(-1)[..., None, None] + TINY
+    damping = _DAMPING * covariance + _FLOOR * squares
+    damping = damping.diagonal(0, -2, -1).mean(-1) + TINY
+    # The sums were float32, so inputs that hardly vary may seem to have a negative variance.
+    damping = np.maximum(damping, -2 * np.linalg.eigvalsh(covariance)[..., 0])[..., None, None]
     order = np.argsort(-covariance.diagonal(0, -2, -1), kind="stable")
     covariance = np.take_along_axis(covariance, order[..., None], -2)
     covariance = np.take_along_axis(covariance, order[..., None, :], -1)
