@@ -61,6 +61,7 @@ class Study:
         self.judged_on = (data.test_images, data.test_labels), held_out
         self.samples = [x for x, _ in training.batches(self.train, 4, seed=9)]
         self.cache = cache
+        self._compiled_for: Run | None = None
 
     def pretrained(self, network: str, seed: int) -> nnx.Module:
         model, file = NETWORKS[network](nnx.Rngs(seed)), self.cache / f"{network}{seed}.npz"
@@ -94,6 +95,10 @@ class Study:
         return max(runs, key=lambda run: self.tuned(network, run, seeds)[:, VALIDATION].mean())
 
     def _tuned(self, run: Run, exact: Any, seed: int) -> list[float]:
+        if run._replace(rate=0) != self._compiled_for:
+            # The programs of all runs together need more memory maps than Linux gives a process.
+            jax.clear_caches()
+            self._compiled_for = run._replace(rate=0)
         model, format = nnx.clone(exact), {"format": f"int{run.bits}", "learned": True}
         if run.tool == "Qwix":
             model = training.with_qwix(model, run.bits, self.samples[0])
@@ -174,7 +179,7 @@ def paired(first: np.ndarray, second: np.ndarray) -> str:
     return f"{gaps.mean():.2f} +- {gaps.std(ddof=1) / len(gaps) ** 0.5:.2f}"
 
 
-def parts(study: Study, network: str, contest: Contest, at_2_bits: Run) -> None:
+def parts(study: Study, network: str, contest: Contest, at_2_bits: Run, seeds: int) -> None:
     """What each part of the method gives at W4A4, and two of them at W2A2."""
     exact, own, peer = contest
     compare(study, network, Contest(exact, own, peer._replace(distilled=True)))
@@ -182,7 +187,8 @@ def parts(study: Study, network: str, contest: Contest, at_2_bits: Run) -> None:
     print("With one part changed")
     for changes in ({}, {"unfitted": True}, {"unfitted": True, "nearest": True}):
         study.tuned(network, Run("qjax", untrained=True, **changes))
-    for part in ("nearest", "logits_only", "narrow", "unfitted", "unfrozen"):
+    study.tuned(network, own._replace(nearest=True), seeds)
+    for part in ("logits_only", "narrow", "unfitted", "unfrozen"):
         study.tuned(network, own._replace(**{part: True}))
     for part in ("nearest", "logits_only"):
         study.tuned(network, at_2_bits._replace(**{part: True}))
@@ -228,16 +234,16 @@ def main() -> None:
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
         (cache := given.cache or pathlib.Path(temporary)).mkdir(parents=True, exist_ok=True)
-        study, rows = Study(given.folder, cache), {}
+        study, rows, seeds = Study(given.folder, cache), {}, max(given.seeds, SEEDS)
         networks, widths = (["plain"], [4]) if given.quick else ([*NETWORKS], [4, 3, 2])
         for network in networks:
-            contests = contests_at(widths, study, network, max(given.seeds, SEEDS))
+            contests = contests_at(widths, study, network, seeds)
             for contest in contests.values():
                 rows |= compare(study, network, contest)
-            if given.seeds > SEEDS:
-                compare(study, network, contests[4], given.seeds)
+            if seeds > SEEDS:
+                compare(study, network, contests[4], seeds)
             if not given.quick:
-                parts(study, network, contests[4], contests[2].own)
+                parts(study, network, contests[4], contests[2].own, seeds)
         if given.plot:
             plot(rows, given.plot)
         if not given.quick:
