@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 
 from qjax.integer.grid import Grid
+from qjax.kernels.windows import grouped, ungrouped
 from qjax.numerics.exact import divide
 
 _BLOCK = 64
@@ -65,15 +66,6 @@ def round_weights(
     codes = codes.reshape(len(weights), -1, weights.shape[-1])[:, : weights.shape[1]]
     lacking = _weighted(mean, errors).astype(jnp.int32).sum(1).ravel()
     return ungrouped(codes, scaled.shape), lacking.astype(jnp.float32) * (mean_unit / _PARTS)
-
-
-def grouped(weights: Any, groups: int) -> Any:
-    """As [group, input, output], in NumPy or JAX."""
-    return weights.reshape(-1, groups, weights.shape[-1] // groups).swapaxes(0, 1)
-
-
-def ungrouped(weights: Any, shape: tuple[int, ...]) -> Any:
-    return weights.swapaxes(0, 1).reshape(shape)
 
 
 def in_blocks(x: jax.Array) -> jax.Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from qjax.kernels.sharding import gathered, is_local, reshaped
-from qjax.kernels.windows import MAX_UNROLLED_TAPS, Window
+from qjax.kernels.windows import MAX_UNROLLED_TAPS, Window, grouped
 
 # Sums of up to this many products stay below 2^24, where float32 is exact.
 _FLOAT32_TERMS = 2**24 // (128 * 127)
@@ -97,8 +97,7 @@ def _conv_by_patches(padded: jax.Array, weights: jax.Array, window: Window) -> j
     groups = padded.shape[3] // channels
     if groups == 1:
         return matmul(window.patches(padded), weights.reshape(-1, outputs))
-    matrices = weights.reshape(-1, groups, outputs // groups).transpose(1, 0, 2)
-    sums = jax.vmap(matmul)(window.rows(padded, groups), matrices)
+    sums = jax.vmap(matmul)(window.rows(padded, groups), grouped(weights, groups))
     places = jax.eval_shape(window.patches, padded).shape[:3]
     return reshaped(sums.transpose(1, 0, 2), (*places, outputs))
 

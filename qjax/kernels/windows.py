@@ -76,3 +76,12 @@ class Window:
         return lax.reduce_window(
             padded, initial, combine, size, strides, "VALID", None, (1, *self.dilation, 1)
         )
+
+
+def grouped(weights: Any, groups: int) -> Any:
+    """As [group, input, output], by which `Window.rows` are multiplied. In NumPy or JAX."""
+    return weights.reshape(-1, groups, weights.shape[-1] // groups).swapaxes(0, 1)
+
+
+def ungrouped(weights: Any, shape: tuple[int, ...]) -> Any:
+    return weights.swapaxes(0, 1).reshape(shape)

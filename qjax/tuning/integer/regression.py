@@ -13,9 +13,9 @@ import jax
 import numpy as np
 
 from qjax.integer import ops
-from qjax.integer.feedback import grouped, ungrouped
 from qjax.integer.grid import Grid
 from qjax.integer.signals import Signal
+from qjax.kernels.windows import grouped, ungrouped
 
 MAX_TERMS = 2**13  # The covariance of a layer's inputs has the square of this many numbers.
 # What the top code is tried at, as shares of a channel's largest weight.
